@@ -251,6 +251,10 @@ fn resolves_conflicts(source: &dyn Database, target: &dyn Database) {
 fn guards_the_target(source: &dyn Database, target: &dyn Database) {
     let replicator = follow_shop(source, target, "read_only = true");
     let writes = ["insert into note values (2, 'mine')", "update item set stock = 0", "delete from item"];
+    // Our own writes pass the guards first, which must not leave them open.
+    source.script("insert into note values (4, 'theirs'); update item set stock = 8 where id = 1");
+    source.script("delete from item where id = 9");
+    replicator.wait();
     for write in writes {
         assert!(target.try_script(write).is_err(), "the target took: {write}");
     }

@@ -66,8 +66,10 @@ impl Mysql {
         Mysql::shared(flavor, &["--default-time-zone=+05:30"]).database()
     }
 
+    /// With one table cache, each session runs the triggers that another has prepared, and not only one in sixteen.
     pub fn target(flavor: Flavor) -> MysqlDatabase {
-        Mysql::shared(flavor, &["--default-time-zone=-08:00", "--skip-log-bin"]).database()
+        Mysql::shared(flavor, &["--default-time-zone=-08:00", "--skip-log-bin", "--table-open-cache-instances=1"])
+            .database()
     }
 
     fn shared(flavor: Flavor, options: &'static [&'static str]) -> Mysql {

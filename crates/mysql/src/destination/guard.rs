@@ -44,8 +44,10 @@ pub fn guard(connection: &mut Connection, control: &Control, tables: &[Arc<Table
         }
     }
     for (name, (table, event)) in wanted.iter().filter(|(name, _)| !in_place.contains(name)) {
+        // Not `IS NULL`: sessions share prepared triggers, and a MySQL with no binlog makes that test a constant
+        // for all of them if the first had the variable.
         connection.execute(&format!(
-            "CREATE TRIGGER {} BEFORE {event} ON {} FOR EACH ROW IF @afterimage IS NULL THEN \
+            "CREATE TRIGGER {} BEFORE {event} ON {} FOR EACH ROW IF @afterimage = 1 THEN BEGIN END; ELSE \
              SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'this table is read-only: Afterimage replicates to it'; END IF",
             qualified(name),
             qualified(table)
