@@ -72,6 +72,8 @@ pub enum Section {
 
 /// What a section costs before it holds a row.
 const SECTION_BYTES: usize = 512;
+/// The allocator reuses the memory of a smaller fold by itself.
+const REUSED_FROM_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Batch {
@@ -86,9 +88,20 @@ pub struct Batch {
     merged: Vec<u8>,
     size_bytes: usize,
     changes: u64,
+    /// An earlier batch's folds, for their memory.
+    spent: HashMap<TableId, Fold>,
 }
 
 impl Batch {
+    /// An empty batch that has this one's memory. Fresh pages cost more than the folding that fills them.
+    pub fn reuse(self) -> Self {
+        let large = self.sections.into_iter().filter_map(|section| match section {
+            Section::Fold(fold) if fold.size_bytes() >= REUSED_FROM_BYTES => Some((fold.table().id, fold)),
+            _ => None,
+        });
+        Self { spent: large.collect(), ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.sections.is_empty() && self.messages.is_empty()
     }
@@ -131,7 +144,11 @@ impl Batch {
             let folding = match at.filter(is_fold) {
                 Some(at) => Some(at),
                 None if crate::fold::moves_key(table, &change) => None,
-                None => Some(self.open_section(table.id, Section::Fold(Fold::new(table.clone())), manner)),
+                None => {
+                    let spent = self.spent.remove(&table.id);
+                    let fold = spent.map_or_else(|| Fold::new(table.clone()), |fold| fold.reuse(table.clone()));
+                    Some(self.open_section(table.id, Section::Fold(fold), manner))
+                }
             };
             if let Some(Section::Fold(fold)) = folding.map(|at| &mut self.sections[at]) {
                 let before = fold.size_bytes();
@@ -189,6 +206,7 @@ impl Batch {
 
     /// Sorts the folds. Nothing can be added afterwards.
     pub fn seal(&mut self, dialect: &dyn Dialect) {
+        self.spent.clear();
         for section in &mut self.sections {
             if let Section::Fold(fold) = section {
                 fold.seal(dialect);

@@ -53,6 +53,8 @@ pub struct Fold {
     indexed: usize,
     hasher: RandomState,
     merged: Vec<u8>,
+    /// The places in `nets` by key, if they are not in that order themselves.
+    order: Vec<u32>,
 }
 
 /// Whether an update gives its row another key.
@@ -70,7 +72,15 @@ fn spread(hash: u32) -> u64 {
 impl Fold {
     pub fn new(table: Arc<Table>) -> Self {
         let (index, hasher) = Default::default();
-        Self { table, bytes: Vec::new(), nets: Vec::new(), index, indexed: 0, hasher, merged: Vec::new() }
+        let (bytes, nets, merged, order) = Default::default();
+        Self { table, bytes, nets, index, indexed: 0, hasher, merged, order }
+    }
+
+    /// An empty fold that has this one's memory.
+    pub fn reuse(mut self, table: Arc<Table>) -> Self {
+        self.bytes.clear();
+        self.nets.clear();
+        Self { bytes: self.bytes, nets: self.nets, ..Self::new(table) }
     }
 
     pub fn table(&self) -> &Arc<Table> {
@@ -204,19 +214,26 @@ impl Fold {
     /// Puts the rows in key order, so that the destination walks its index once. Nothing can be added afterwards.
     pub fn seal(&mut self, dialect: &dyn Dialect) {
         self.index = HashTable::new();
+        // Reused memory that was not needed would count towards no limit.
+        self.bytes.shrink_to_fit();
+        self.nets.shrink_to_fit();
         if self.table.key.is_empty() || self.nets.len() < 2 {
             return;
         }
-        let key = |net: &Net| sort_key(&self.table, dialect, net.row(&self.bytes));
-        if !self.nets.is_sorted_by_key(key) {
-            self.nets.sort_by_cached_key(key);
+        let keys = self.nets.iter().map(|net| sort_key(&self.table, dialect, net.row(&self.bytes)));
+        let mut keys: Vec<(_, u32)> = keys.zip(0..).collect();
+        if !keys.is_sorted() {
+            // This sort profits from the long runs that a few writers with a sequence leave.
+            keys.sort();
+            self.order = keys.iter().map(|&(_, at)| at).collect();
         }
     }
 
     /// The operations to write, in this order, each with its rows.
     pub fn sets(&self) -> impl Iterator<Item = (Op, Vec<Row<'_>>)> {
         let mut sets = [Op::Delete, Op::Erase, Op::Update, Op::Put, Op::Insert].map(|op| (op, Vec::new()));
-        for net in &self.nets {
+        for at in 0..self.nets.len() {
+            let net = &self.nets[self.order.get(at).map_or(at, |&at| at as usize)];
             for (op, rows) in &mut sets {
                 let times = match op {
                     _ if !self.table.key.is_empty() => i32::from(net.remove == Some(*op) || net.write == Some(*op)),

@@ -9,11 +9,12 @@ use afterimage_log::{PartReader, PartsId};
 
 use super::Session;
 use super::lane::{Lane, Turn};
-use super::read::{BATCH_BYTES, Filled};
-use super::select::Members;
+use super::read::{BATCH_BYTES, End, Filled};
+use super::select::{Members, Selector};
 use super::trouble::Halt;
 use super::write::write;
 use crate::batch::Place;
+use crate::copy;
 use crate::settings::CommitMode;
 
 /// A smaller transaction is applied sooner than a second connection is made.
@@ -33,6 +34,8 @@ struct Speculation {
     /// Of the entries that chose its tables.
     revision: u64,
     changes: u64,
+    /// What was read while the last batch was written. It is sealed if it is full.
+    next: Filled,
 }
 
 impl Immediate {
@@ -74,7 +77,8 @@ impl Session {
             writer.set_impatient(true)?;
             self.writer.set_impatient(true)?;
             let (parts, revision) = (self.log.follow(chosen.id)?, self.entries.revision());
-            self.immediate.open = Some(Speculation { id: chosen.id, parts, writer, revision, changes: 0 });
+            self.immediate.open =
+                Some(Speculation { id: chosen.id, parts, writer, revision, changes: 0, next: Filled::default() });
             return Ok(true);
         };
         match open.iter().find(|transaction| transaction.id == current.id) {
@@ -92,18 +96,23 @@ impl Session {
     fn write_parts(&mut self, applied: Position) -> Option<bool> {
         let open = self.immediate.open.as_mut().filter(|open| open.revision == self.entries.revision())?;
         let members = Members { lane: Lane::Main, entries: &self.entries, plan: &self.route.plan, behind: &[] };
-        let (mut filled, place) = (Filled::default(), Place { position: Position::MAX, ordinal: 0 });
-        while filled.batch.size_bytes() < BATCH_BYTES {
-            match open.parts.next_record(applied).ok()? {
-                Some(Record::Alter(_) | Record::Object(_) | Record::Truncate(_) | Record::Mark(_)) => return None,
-                Some(record) => self.selector.add(members, record, place, &mut filled).ok()?,
-                None => break,
-            }
+        let mut filled = std::mem::take(&mut open.next);
+        if filled.end != End::Full {
+            read_parts(&mut open.parts, applied, &mut self.selector, members, &mut filled)?;
         }
-        filled.batch.seal(members.plan.destination.dialect());
+        if filled.batch.is_empty() {
+            return Some(false);
+        }
+        if filled.end != End::Full {
+            filled.batch.seal(members.plan.destination.dialect());
+        }
         open.changes += filled.batch.changes();
-        let resolved = write(&mut *open.writer, members.plan, members.entries, &filled).ok()?;
-        resolved.is_empty().then_some(!filled.batch.is_empty())
+        let resolved = std::thread::scope(|scope| {
+            let writing = scope.spawn(|| write(&mut *open.writer, members.plan, members.entries, &filled));
+            let read = read_parts(&mut open.parts, applied, &mut self.selector, members, &mut open.next);
+            read.and(copy::join(writing).ok())
+        })?;
+        resolved.is_empty().then_some(true)
     }
 
     /// The cursor is at the open transaction's commit: writes the rest, and commits it with the checkpoint.
@@ -121,4 +130,25 @@ impl Session {
         self.finish(turn, &Filled { through: position, last: Some((position, time)), ..Default::default() }, true)?;
         Ok(self.writer.set_impatient(false).map(|()| true)?)
     }
+}
+
+/// Adds the parts that have arrived, and seals a batch that is full. `None` if the transaction has to give way.
+fn read_parts(
+    parts: &mut PartReader,
+    applied: Position,
+    selector: &mut Selector,
+    members: Members<'_>,
+    filled: &mut Filled,
+) -> Option<()> {
+    let place = Place { position: Position::MAX, ordinal: 0 };
+    while filled.batch.size_bytes() < BATCH_BYTES {
+        match parts.next_record(applied).ok()? {
+            Some(Record::Alter(_) | Record::Object(_) | Record::Truncate(_) | Record::Mark(_)) => return None,
+            Some(record) => selector.add(members, record, place, filled).ok()?,
+            None => return Some(()),
+        }
+    }
+    filled.end = End::Full;
+    filled.batch.seal(members.plan.destination.dialect());
+    Some(())
 }

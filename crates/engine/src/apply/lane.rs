@@ -10,6 +10,7 @@ use super::select::Members;
 use super::trouble::{HOLD_LAPSED, Halt};
 use super::write::{Resolved, write};
 use super::{Discovery, Session};
+use crate::batch::Batch;
 use crate::copy;
 use crate::status::State;
 use crate::witness::Witness;
@@ -127,10 +128,12 @@ impl Session {
             speculated: self.immediate.open_id(),
         };
         let (mut next, mut busy, mut written) = (None, false, false);
+        let mut spent = Batch::default();
         loop {
             let members = Members { lane: turn.lane, entries: &self.entries, plan: &route.plan, behind: &turn.behind };
-            let mut filled =
-                next.take().unwrap_or_else(|| turn.cursor.fill(&mut self.selector, members, bounds, None))?;
+            let mut filled = next
+                .take()
+                .unwrap_or_else(|| turn.cursor.fill(Batch::default(), &mut self.selector, members, bounds, None))?;
             let large = matches!(filled.end, End::Full | End::Tail) && filled.batch.changes() >= OVERLAP_CHANGES;
             let resolved = if filled.end == End::Within || (large && self.may_go_on(turn)) {
                 let members =
@@ -143,7 +146,13 @@ impl Session {
                         log.wake();
                         result
                     });
-                    next = Some(turn.cursor.fill(&mut self.selector, members, bounds, Some(&ready)));
+                    next = Some(turn.cursor.fill(
+                        std::mem::take(&mut spent).reuse(),
+                        &mut self.selector,
+                        members,
+                        bounds,
+                        Some(&ready),
+                    ));
                     copy::join(writing)
                 })?
             } else {
@@ -156,6 +165,7 @@ impl Session {
                 if route.is_interrupted() {
                     return Ok(None);
                 }
+                spent = filled.batch;
                 continue;
             }
             busy |= self.finish(turn, &filled, std::mem::take(&mut written))?;
@@ -170,6 +180,7 @@ impl Session {
                 // At the log's end there is no more to find, so the session can go straight to its wait.
                 return Ok(Some(busy && (filled.end != End::Tail || !self.is_confirmable())));
             }
+            spent = filled.batch;
         }
     }
 

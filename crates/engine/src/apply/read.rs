@@ -98,12 +98,13 @@ impl Cursor {
     /// With `ready`, it waits at the log's end until that is set, and then returns as soon as it can.
     pub fn fill(
         &mut self,
+        batch: Batch,
         selector: &mut Selector,
         members: Members<'_>,
         bounds: Bounds<'_>,
         ready: Option<&AtomicBool>,
     ) -> Result<Filled, Halt> {
-        let mut filled = Filled::default();
+        let mut filled = Filled { batch, ..Filled::default() };
         let is_ready = || ready.is_some_and(|ready| ready.load(SeqCst));
         let (mut next, full_bytes) = (None, batch_bytes(members.plan));
         filled.end = loop {

@@ -15,7 +15,9 @@ const FALLEN_BEHIND_BYTES: u64 = 48 << 20;
 const FIRST_CHUNK_BYTES: u64 = 4 << 20;
 const GROWTH_PERCENT: u64 = 250;
 /// A larger chunk leaves apply waiting and the server holding much, which pays only in a long backlog.
-const USUAL_CHUNK_BYTES: u64 = 96 << 20;
+const USUAL_CHUNK_BYTES: u64 = 64 << 20;
+/// Beyond that, a chunk has this share of all before it.
+const SHARE_PERCENT: u64 = 75;
 pub const LARGEST_CHUNK_BYTES: u64 = 512 << 20;
 
 /// The server's memory for the open transactions in a peek. The rest goes to its disk.
@@ -83,7 +85,7 @@ impl Pacer {
         } else {
             let upto = position.0 + self.chunk_bytes;
             self.peeked_bytes += self.chunk_bytes;
-            let most = (self.peeked_bytes / 4).clamp(USUAL_CHUNK_BYTES, LARGEST_CHUNK_BYTES);
+            let most = (self.peeked_bytes * SHARE_PERCENT / 100).clamp(USUAL_CHUNK_BYTES, LARGEST_CHUNK_BYTES);
             self.chunk_bytes = (self.chunk_bytes * GROWTH_PERCENT / 100).min(most);
             Way::Peek(Position(upto))
         }

@@ -18,6 +18,8 @@ const FEW_ROWS: usize = 8;
 const CHUNK_BYTES: usize = 4 << 20;
 /// The same where each statement scans the table.
 const SCAN_CHUNK_BYTES: usize = 32 << 20;
+/// So many updates are grouped at a time, so that the server starts on them while the rest are.
+const GROUPED_ROWS: usize = 16_384;
 
 /// The statements that are prepared for one layout.
 pub(super) type Statements = HashMap<Form, String>;
@@ -49,6 +51,9 @@ impl TableWriter<'_> {
                 rows.iter().try_for_each(|&row| self.one(Change::new(op, row), Action::Insert, &mut cells))?;
             }
             Op::Insert => self.copy(rows)?,
+            Op::Update if layout.indexed => {
+                rows.chunks(GROUPED_ROWS).try_for_each(|rows| self.update_many(rows, source))?
+            }
             Op::Update => self.update_many(rows, source)?,
             Op::Delete | Op::Erase => {
                 self.start(Action::Delete, source);
