@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::control::Fence;
 use super::layout::{Layout, incomplete};
+use super::nudge::{LARGE_WRITE_ROWS, Nudge};
 use super::schema::Definitions;
 use super::session;
 use crate::client::{Config, Connection, idents, qualified};
@@ -20,6 +21,11 @@ const ANALYZE_FROM_BYTES: u64 = 64 << 10;
 const LARGE_TABLE_BYTES: u64 = 32 << 20;
 const INDEX_SESSIONS: usize = 3;
 const WORKERS: &str = "max_parallel_maintenance_workers";
+/// Up to this size, a B-tree is sorted sooner in runs that fit the processor's cache than in memory that is new to the
+/// process. A parallel build needs more memory than that.
+const SMALL_RUNS_UP_TO_BYTES: u64 = 1 << 30;
+const SMALL_RUNS: &str = "SELECT set_config('maintenance_work_mem', '12MB', true)
+    WHERE current_setting('max_parallel_maintenance_workers') = '0' AND current_setting('temp_file_limit') = '-1'";
 
 /// More memory for sorting, unless the server already gives more, and a sample of 3,000 rows for ANALYZE.
 const SETTINGS: &str = "SELECT set_config('maintenance_work_mem', '256MB', false)
@@ -41,6 +47,7 @@ struct Load {
     binary: bool,
     copying: bool,
     rows: u64,
+    nudge: Option<Nudge>,
 }
 
 fn connect(config: &Config) -> Result<Connection> {
@@ -105,7 +112,7 @@ impl PostgresLoader {
     }
 
     /// An index that cannot be built here is tried again, and reported, when the table is finished.
-    fn build_side_by_side(&mut self, statements: Vec<String>) -> Result<()> {
+    fn build_side_by_side(&mut self, statements: Vec<String>, table_bytes: u64) -> Result<()> {
         let helpers = statements.len().min(INDEX_SESSIONS).saturating_sub(1);
         // Together, the builds take no more processes than the server gives to one.
         let share = format!(
@@ -115,7 +122,9 @@ impl PostgresLoader {
         let (waiting, config) = (Mutex::new(statements), &self.config);
         let build = |connection: &mut Connection| loop {
             let Some(statement) = waiting.lock().pop() else { return Ok(()) };
-            match connection.execute(&format!("{share}; {statement}")) {
+            let is_small_sort = table_bytes <= SMALL_RUNS_UP_TO_BYTES && statement.contains(" USING btree (");
+            let memory = if is_small_sort { SMALL_RUNS } else { "" };
+            match connection.execute(&format!("{share}; {memory}; {statement}")) {
                 Err(error) if error.kind() != ErrorKind::Data => return Err(error),
                 _ => {}
             }
@@ -143,7 +152,7 @@ impl Loader for PostgresLoader {
         let binary = columns.all(|(here, there)| here.has_portable_binary() && here.declared_type == there.type_name);
         let format = if binary { scan::binary_format(table) } else { scan::TEXT_FORMAT.into() };
         let native = (!layout.tests_values()).then_some(format);
-        self.load = Some(Load { layout, mode, binary, copying: false, rows: 0 });
+        self.load = Some(Load { layout, mode, binary, copying: false, rows: 0, nudge: None });
         Ok(native)
     }
 
@@ -153,6 +162,9 @@ impl Loader for PostgresLoader {
             load.start_copy(connection, chunk)?;
         } else if connection.pipeline_failed()? {
             return load.finish(connection);
+        }
+        if load.rows >= LARGE_WRITE_ROWS as u64 {
+            load.nudge.get_or_insert_with(|| Nudge::start(&self.config));
         }
         match chunk {
             Chunk::Native { bytes, rows } => {
@@ -179,7 +191,7 @@ impl Loader for PostgresLoader {
         let bytes: u64 = self.connection.query_one(size, &[&qualified(&table.name)])?.parse(0)?;
         if bytes >= LARGE_TABLE_BYTES {
             let statements = self.definitions.index_statements(&mut self.connection, table)?;
-            self.build_side_by_side(statements)?;
+            self.build_side_by_side(statements, bytes)?;
         }
         self.definitions.finish(&mut self.connection, table)?;
         // Naming the columns leaves the table due for autovacuum's own, fuller ANALYZE.
