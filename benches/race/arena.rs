@@ -1,8 +1,10 @@
 //! Two PostgreSQL servers, and the replicators that follow one into the other.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use crate::lab::*;
+use crate::usage::server_cpu_seconds;
 use crate::{Options, seconds};
 
 /// Undoes the lab's shortcuts, and keeps checkpoints and vacuums from falling in one contender's turn.
@@ -33,6 +35,19 @@ impl Arena {
     /// pgbench's tables, at 100,000 accounts a unit.
     pub fn create_accounts(&self, units: u64) {
         self.source.pgbench(&["--initialize", "--quiet", &format!("--scale={units}")]);
+    }
+
+    /// `t1` and on, with 20 rows each.
+    pub fn create_small_tables(&self, count: u64) {
+        self.source.script(&format!(
+            "set synchronous_commit = off;
+             do $$ begin for n in 1..{count} loop
+                 execute format('create table t%s (id int primary key, name text not null);
+                                 insert into t%1$s select g, md5(g::text) from generate_series(1, 20) g', n);
+                 commit;
+             end loop; end $$;
+             analyze pg_class, pg_attribute, pg_depend, pg_index, pg_constraint, pg_type"
+        ));
     }
 
     /// Runs a pgbench script, or its own if that is empty, without waiting for the disk.
@@ -79,7 +94,7 @@ impl Arena {
     pub fn following(&self, replicator: Replicator, target: PgDatabase) -> Product<'_> {
         replicator.once();
         target.script("vacuum analyze");
-        Product { replicator, target, arena: self }
+        Product { replicator, target, arena: self, loads: RefCell::default() }
     }
 
     /// Built-in replication, stopped after its first copy.
@@ -111,15 +126,27 @@ pub struct Product<'a> {
     pub replicator: Replicator,
     pub target: PgDatabase,
     arena: &'a Arena,
+    /// For each catch-up, its time, and the seconds of CPU that the source and the target spent in it.
+    loads: RefCell<Vec<[f64; 3]>>,
 }
 
 impl Product<'_> {
     /// The time to apply the backlog, including start-up and shutdown.
     pub fn catch_up(&self) -> f64 {
         self.arena.checkpoint();
-        let time = seconds(|| self.replicator.once());
+        let used = || [&self.arena.source.server, &self.arena.targets].map(server_cpu_seconds);
+        let (before, time, after) = (used(), seconds(|| self.replicator.once()), used());
+        self.loads.borrow_mut().push([time, after[0] - before[0], after[1] - before[1]]);
         self.arena.assert_equal(&self.target, None);
         time
+    }
+
+    /// The servers' share of the median catch-up, which no replicator that asks the same of them can go below.
+    pub fn report_load(&self) {
+        let mut loads = self.loads.take();
+        loads.sort_by(|one, other| one[0].total_cmp(&other[0]));
+        let [_, source, target] = loads[loads.len() / 2];
+        println!("    {:<20}{source:>9.2} s at the source, {target:.2} s at the target", "CPU in its turn");
     }
 }
 

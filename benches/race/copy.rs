@@ -62,15 +62,7 @@ pub fn copy(options: &Options) {
 
 pub fn tables(options: &Options) {
     let (arena, count) = (Arena::new(options), options.scaled(5000));
-    arena.source.script(&format!(
-        "set synchronous_commit = off;
-         do $$ begin for n in 1..{count} loop
-             execute format('create table t%s (id int primary key, name text not null);
-                             insert into t%1$s select g, md5(g::text) from generate_series(1, 20) g', n);
-             commit;
-         end loop; end $$;
-         analyze pg_class, pg_attribute, pg_depend, pg_index, pg_constraint, pg_type"
-    ));
+    arena.create_small_tables(count);
     options.compare(
         &format!("copy {count} tables of 20 rows"),
         "s",

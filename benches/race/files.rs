@@ -45,6 +45,18 @@ pub fn first_copy(options: &Options) {
     let with_product = || turn(&|target| source.sync_to(target).once());
     let title = format!("first copy of {files} files of 4 KiB");
     options.compare(&title, "s", || {}, &[("rsync, then sync", &with_rsync), ("afterimage", &with_product)]);
+
+    // The file system's own work, with no name changed and nothing recorded.
+    let with_cp = || {
+        let target = Tree::empty();
+        let script = "printf '%s\\0' \"$0\"/uploads/*/* | xargs -0 -P2 -n10 cp -a -t \"$1\"";
+        let [from, to] = [&source, &target].map(|tree| tree.top().display().to_string());
+        sync();
+        let time = seconds(|| (drop(run("sh", &["-c", script, &from, &to])), sync()).1);
+        copies.borrow_mut().push(target);
+        time
+    };
+    options.measure("their bare copy", "s", || {}, &[("two cp, then sync", &with_cp)]);
 }
 
 /// The median time from the start of a write to a file until the target shows it.

@@ -6,6 +6,7 @@
 mod lab;
 
 mod arena;
+mod commands;
 mod control;
 mod copy;
 mod files;
@@ -17,6 +18,7 @@ mod sqlite;
 mod stream;
 mod streams;
 mod sync_point;
+mod usage;
 
 use std::time::Instant;
 
@@ -39,6 +41,7 @@ const RACES: &[(&str, Race)] = &[
     ("tables", copy::tables),
     ("verify", copy::verify),
     ("cutover", copy::cutover),
+    ("commands", commands::commands),
     ("release", control::release),
     ("hold", control::hold),
     ("commit-modes", control::commit_modes),

@@ -4,6 +4,7 @@
 mod written;
 
 use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
 use rand::SeedableRng;
@@ -79,4 +80,13 @@ pub fn binlog(options: &Options) {
     options.compare(&title, "s", || {}, &[("mariadb-binlog -v", &peer), ("afterimage", &ours)]);
     let (peer, ours) = (|| decode(Path::new("/dev/null")), || into_nothing(&replicator, &arguments));
     options.compare("the same into /dev/null", "s", || {}, &[("mariadb-binlog -v", &peer), ("afterimage", &ours)]);
+
+    replicator.ok(&[&["replay", "--into", "jsonl:lines"], &arguments[..]].concat());
+    let lines = std::fs::read(replicator.folder().join("lines")).unwrap();
+    let write = || {
+        let file = File::create(&path).unwrap();
+        seconds(|| (&file).write_all(&lines).and_then(|()| file.sync_data()).unwrap())
+    };
+    let title = format!("only write and sync those {} MB of JSON", lines.len() / 1_000_000);
+    options.measure(&title, "s", || {}, &[("from memory", &write)]);
 }

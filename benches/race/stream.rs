@@ -40,6 +40,7 @@ pub const HUGE_UPDATE: &str = "update stock_1 set shelf = shelf + 1";
 pub fn backlog(options: &Options, arena: &Arena, title: &str, fill: impl Fn()) {
     let (built_in, product) = (arena.built_in(), arena.product(""));
     options.compare(title, "s", fill, &[("built-in", &|| built_in.catch_up()), ("afterimage", &|| product.catch_up())]);
+    product.report_load();
 }
 
 pub fn small(options: &Options) {
@@ -150,9 +151,23 @@ pub fn ddl(options: &Options) {
         let source = arena.source.server.database();
         seconds(|| source.script(&script))
     };
-    let followed = |until_applied: bool| {
-        let (source, target) = (arena.source.server.database(), arena.targets.database());
+    let pair = || {
+        let source = arena.source.server.database();
         source.script("create table first (id int primary key)");
+        (source, arena.targets.database())
+    };
+    // The event triggers alone, with no replicator or target to share the cores with.
+    let recorded = || {
+        let (source, target) = pair();
+        let replicator = Replicator::sync(&source, &target);
+        replicator.once();
+        let time = seconds(|| source.script(&script));
+        replicator.once();
+        assert_same_schema(&source, &target);
+        time
+    };
+    let followed = |until_applied: bool| {
+        let (source, target) = pair();
         let replicator = Replicator::sync(&source, &target).following();
         let (at_source, after) = (seconds(|| source.script(&script)), seconds(|| replicator.wait()));
         assert_same_schema(&source, &target);
@@ -162,6 +177,11 @@ pub fn ddl(options: &Options) {
         &format!("{count} CREATE TABLE statements"),
         "s",
         || {},
-        &[("not replicated", &alone), ("replicated", &|| followed(false)), ("until on the target", &|| followed(true))],
+        &[
+            ("not replicated", &alone),
+            ("only recorded", &recorded),
+            ("replicated", &|| followed(false)),
+            ("until on the target", &|| followed(true)),
+        ],
     );
 }
