@@ -26,7 +26,10 @@ pub fn follow(capture: &mut Capture<'_>) -> Result<()> {
         end.is_some_and(|end| capture.pacer.should_leave_stream(capture.decoder.reached(), end))
     };
     while !(capture.decoder.should_stop() || capture.decoder.is_idle() && (is_spent || is_behind(capture, end))) {
-        let timeout = if stream.is_in_bulk(capture) { Duration::ZERO } else { TICK };
+        // So that noticing a stop adds little even to a short run.
+        let tick = || (began.elapsed() / 100).clamp(TICK / 25, TICK);
+        let timeout =
+            if stream.is_in_bulk(capture) || stream.connection.has_message() { Duration::ZERO } else { tick() };
         let is_drained = !stream.read(capture, timeout)?;
         if stream.connection.has_message() {
             continue;
