@@ -8,7 +8,7 @@ use afterimage_core::{Error, Position, Result};
 
 use super::capture::{Capture, TICK, attempt};
 use super::decoder::RESENT_PREPARE;
-use super::pacing::{LARGEST_CHUNK_BYTES, PEEK_MEMORY, Way};
+use super::pacing::{ACKNOWLEDGE_BYTES, PEEK_MEMORY, Way};
 use super::pgoutput::Input;
 use super::site::code;
 use super::slot;
@@ -34,7 +34,7 @@ pub fn read(capture: &mut Capture<'_>, way: Way) -> Result<()> {
     let copy = if is_worth_a_copy { slot::copy(capture.site, &mut session, &capture.site.name)? } else { None };
     let (mut next, mut is_last) = (Some(Chunk::start(capture, session, copy, way)?), false);
     while let Some(mut chunk) = next.take() {
-        if capture.unacknowledged_bytes() > LARGEST_CHUNK_BYTES && !capture.acknowledge(1)? {
+        if capture.unacknowledged_bytes() > ACKNOWLEDGE_BYTES && !capture.acknowledge(1)? {
             return Ok(());
         }
         let is_whole = chunk.take(capture, &mut next)?;

@@ -18,7 +18,9 @@ const GROWTH_PERCENT: u64 = 250;
 const USUAL_CHUNK_BYTES: u64 = 64 << 20;
 /// Beyond that, a chunk has this share of all before it.
 const SHARE_PERCENT: u64 = 75;
-pub const LARGEST_CHUNK_BYTES: u64 = 512 << 20;
+const LARGEST_CHUNK_BYTES: u64 = 1 << 30;
+/// In a long backlog the slot is moved in steps of this size, since each reads the WAL again from its restart point.
+pub const ACKNOWLEDGE_BYTES: u64 = 2 << 30;
 
 /// The server's memory for the open transactions in a peek. The rest goes to its disk.
 pub const PEEK_MEMORY: &str = "64MB";
