@@ -47,6 +47,34 @@ fn immediate_starts_early_and_ends_as_the_source_does() {
 }
 
 #[test]
+fn immediate_takes_an_open_transaction_through_several_batches() {
+    let (source, target, replicator) = follow("");
+    let captured = || replicator.json(&["status"])["sources"][0]["changes"].as_u64().unwrap();
+    // Apply is kept waiting until the log has two full batches, so the second is read while the first is written.
+    let mut user = target.session();
+    user.run("begin; insert into small values (1)");
+    source.script("insert into small values (1)");
+    target.until(
+        "select count(*) from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'",
+        "1",
+    );
+    let before = captured();
+    let mut open =
+        open_large(&source, "insert into big select -g, repeat('x', 1 << 20) from generate_series(1, 100) g");
+    replicator.until("the wide rows to be captured", || captured() > before + 101);
+    user.run("rollback");
+    let writers = "from pg_stat_activity join pg_locks using (pid) where relation = 'big'::regclass
+                   and datname = current_database() and mode = 'RowExclusiveLock' and backend_xid is not null";
+    target.until(&format!("select count(*) {writers}"), "1");
+    let early = target.value(&format!("select backend_xid {writers}"));
+    open.run("update big set pad = 'new' where id in (-1, -60); delete from big where id in (-2, -99); commit");
+    target.until("select count(*) from big where id = -1", "1");
+    let summary = "select count(*), sum(id), sum(octet_length(pad)) from big";
+    assert_eq!(target.rows(summary), source.rows(summary));
+    assert_eq!(target.value("select distinct xmin::text from big where id <> 0"), early, "it never gave way");
+}
+
+#[test]
 fn immediate_survives_a_kill_while_the_transaction_is_open() {
     let (source, target, replicator) = follow("");
     let mut open = open_large(&source, "insert into twins values (2)");

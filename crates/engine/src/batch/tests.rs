@@ -154,3 +154,43 @@ fn a_later_point_does_not_fold_away_a_merged_tables_insert() {
     };
     assert_eq!([steps(true, 2), steps(true, 1), steps(false, 2)], [2, 0, 0]);
 }
+
+#[test]
+fn a_reused_batch_gives_the_steps_of_a_fresh_one() {
+    let table = |key: &[usize]| {
+        Arc::new(Table { columns: vec![Column::default(); 2], key: key.to_vec(), ..Default::default() })
+    };
+    // Keys that come out of order, and some of them twice.
+    let fill = |mut batch: Batch, table: &Arc<Table>, count: u32| {
+        for (op, every) in [(Op::Insert, 1), (Op::Delete, 3)] {
+            for n in (0..count).step_by(every) {
+                let values = [n * 7919 % count, count - n].map(|value| Some(format!("{value:<100}").into_bytes()));
+                let row = encode(&values.into(), 0);
+                batch.add(table, Change::new(op, Row(&row)), Place::default(), Manner::default());
+            }
+        }
+        assert!(batch.spent.is_empty(), "the earlier fold was taken");
+        batch.seal(&Plain);
+        batch
+    };
+    let contents = |batch: &Batch| {
+        let set = |step: Step<'_>| match step {
+            Step::Set { table, op, rows } => {
+                (Arc::as_ptr(table), op, rows.iter().map(|row| row.0.to_vec()).collect::<Vec<_>>())
+            }
+            _ => panic!("everything folds"),
+        };
+        (
+            batch.sections().iter().flat_map(Section::steps).map(set).collect::<Vec<_>>(),
+            batch.size_bytes(),
+            batch.changes(),
+        )
+    };
+    // The table's definition may change from one batch to the next.
+    for (key, count) in [(&[0][..], 3000), (&[0], 2), (&[1], 500), (&[], 500)] {
+        let reused = fill(Batch::default(), &table(&[0]), 2000).reuse();
+        assert!(reused.is_empty() && reused.spent.len() == 1);
+        let table = table(key);
+        assert!(contents(&fill(reused, &table, count)) == contents(&fill(Batch::default(), &table, count)), "{key:?}");
+    }
+}
