@@ -20,6 +20,8 @@ pub struct Contents {
     durable_names: BTreeMap<PathBuf, usize>,
     /// Every change fails after this many more.
     pub fail_after: Option<u32>,
+    /// This file is removed once it has been opened so many more times.
+    pub vanishing: Option<(PathBuf, u32)>,
     pub syncs: u64,
     pub writes: u64,
     pub bytes_read: u64,
@@ -138,7 +140,13 @@ impl Disk for SimulatedDisk {
             let inode = *contents.names.entry(path.into()).or_insert(fresh);
             contents.edit(inode, Edit::Truncate(0));
         }
-        Ok(Arc::new(SimulatedFile(self.clone(), *contents.names.get(path).ok_or(ErrorKind::NotFound)?)))
+        let Contents { names, vanishing, .. } = &mut *contents;
+        match vanishing {
+            Some((doomed, 0)) => _ = names.remove(doomed),
+            Some((doomed, left)) if doomed == path => *left -= 1,
+            _ => {}
+        }
+        Ok(Arc::new(SimulatedFile(self.clone(), *names.get(path).ok_or(ErrorKind::NotFound)?)))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {

@@ -116,3 +116,18 @@ fn a_full_disk_makes_room_for_more_than_the_transaction_that_failed() {
     log.trim(Position(199), None, MUCH_LATER).unwrap();
     assert!((size_before / 2..size_before - 5000).contains(&log.size_bytes()));
 }
+
+#[test]
+fn a_segment_that_is_trimmed_while_it_is_checked_is_not_damaged() {
+    // The check opens a segment for its preamble, for its frames, and again to read them.
+    for opens in 0..3 {
+        let (disk, log) = create(small_segments());
+        write(&mut log.writer(true).unwrap(), 11..30);
+        let inspector = inspect(&disk, FOLDER);
+        let oldest = inspector.segments().unwrap().remove(0);
+        disk.lock().vanishing = Some((oldest.path, opens));
+        let checked = inspector.check();
+        assert_eq!(checked.problems.first().map(ToString::to_string), None);
+        assert_eq!(checked.transactions, 29 - oldest.through.0, "after {opens} opens");
+    }
+}
