@@ -62,13 +62,12 @@ impl Marks {
     }
 
     /// A grant on the table alone would do, and is not looked for, so this only warns.
-    pub fn check(&self, config: &Config) -> Result<Vec<Finding>> {
-        let mut connection = config.connect()?;
-        if connection.lacking(&PRIVILEGES, &self.table.schema)?.is_empty() || self.exists(&mut connection)? {
-            return Ok(Vec::new());
+    pub fn check(&self, connection: &mut Connection) -> Result<Option<Finding>> {
+        if connection.lacking(&PRIVILEGES, &self.table.schema)?.is_empty() || self.exists(connection)? {
+            return Ok(None);
         }
         let account = connection.account()?;
-        Ok(vec![Finding::warning(format!("{account} may not be able to write events"), self.grant(&account))])
+        Ok(Some(Finding::warning(format!("{account} may not be able to write events"), self.grant(&account))))
     }
 
     pub fn event_statements(&self, code: u8) -> Vec<String> {

@@ -132,9 +132,9 @@ impl Source for MysqlSource {
     }
 
     fn check_as_shard(&self) -> Result<Vec<Finding>> {
-        let mut findings = self.marks.check(&self.config).map_err(for_operator)?;
-        findings.extend(prepared::check(&mut self.config.connect()?).map_err(for_operator)?);
-        Ok(findings)
+        let mut connection = self.config.connect().map_err(for_operator)?;
+        let marks = self.marks.check(&mut connection).map_err(for_operator)?;
+        Ok(marks.into_iter().chain(prepared::check(&mut connection).map_err(for_operator)?).collect())
     }
 
     fn snapshot(&self, wanted: &dyn Fn(&Table) -> bool) -> Result<(Position, Box<dyn Snapshot>)> {
