@@ -3,16 +3,19 @@
 //! Whatever goes wrong, a route starts over from what the destination has stored, under a new fence. So no other
 //! part of apply has to know whether a commit that lost its connection took effect.
 
+mod memory;
+
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use afterimage_core::{Error, Position, Result, Table, TableId};
 use afterimage_log::Log;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
+pub use self::memory::Cutover;
+use self::memory::Memory;
 use crate::activity::{Definitions, Ids, activity_folder};
 use crate::apply::{Command, Request, Session};
 use crate::feed::Feed;
@@ -22,7 +25,7 @@ use crate::points::Group;
 use crate::progress::Board;
 use crate::replay::Leg;
 use crate::retry::Health;
-use crate::{files, start};
+use crate::start;
 
 /// What the routes into one destination share.
 #[derive(Default)]
@@ -30,37 +33,6 @@ pub struct Site {
     pub boards: Vec<Arc<Mutex<Board>>>,
     /// Held to take over target tables, and to create or settle definitions outside apply's transactions.
     pub schema: Mutex<()>,
-}
-
-/// How far a cutover has come, once it has ended apply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Cutover {
-    /// The source may refuse writes, and the destination may not take them yet.
-    Sealed,
-    Done,
-}
-
-/// What the state folder remembers of a route, since the destination may be down or restored.
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Memory {
-    paused: bool,
-    #[serde(default)]
-    cutover: Option<Cutover>,
-    /// The first session's checkpoint is known to have been durable at or after this.
-    durable: Option<Position>,
-    #[serde(skip)]
-    saved: Option<Instant>,
-}
-
-impl Memory {
-    fn path(folder: &Path, source: &str, destination: &str) -> PathBuf {
-        folder.join(format!("route.{source}.{destination}.json"))
-    }
-
-    fn load(path: &Path) -> Result<Self> {
-        Ok(files::load(path)?.unwrap_or_default())
-    }
 }
 
 pub struct Route {
@@ -121,7 +93,7 @@ impl Route {
         folder: &Path,
         ids: &Ids,
     ) -> Result<Self> {
-        let mut route = Self {
+        let route = Self {
             name: name.into(),
             health: Health::new(format!("destination {name}")),
             folder: folder.into(),
@@ -133,7 +105,7 @@ impl Route {
             wanted: Mutex::default(),
             paused: false.into(),
             restarting: false.into(),
-            memory: Mutex::default(),
+            memory: Memory::load(folder, &feed.name, name)?.into(),
             spares: Spares::default(),
             leader: Weak::new(),
             is_written: true.into(),
@@ -146,8 +118,6 @@ impl Route {
             site,
             board,
         };
-        let memory = Memory::load(&route.memory_path())?;
-        route.memory = memory.into();
         route.note_flags();
         route.refuse_after_cutover().unwrap_or_else(|error| tracing::warn!("{error}"));
         Ok(route)
@@ -170,113 +140,6 @@ impl Route {
     /// A spare starts only once the current generation's route has.
     pub fn leader_failure(&self, patience: Option<Duration>) -> Option<Error> {
         self.leader.upgrade().filter(|leader| leader.started_spares().is_empty())?.health.failure(patience)
-    }
-
-    pub fn memory_file(folder: &Path, source: &str, destination: &str) -> PathBuf {
-        Memory::path(folder, source, destination)
-    }
-
-    /// From the state folder alone: whether the destination is paused, and whether it has ever been reached.
-    pub fn recall(folder: &Path, source: &str, destination: &str) -> Result<(bool, bool)> {
-        Memory::load(&Memory::path(folder, source, destination)).map(|memory| (memory.paused, memory.durable.is_some()))
-    }
-
-    /// Makes a destination that has never been reached start out paused.
-    pub fn pause_new(folder: &Path, source: &str, destination: &str) -> Result<()> {
-        let path = Memory::path(folder, source, destination);
-        files::make_folder(folder)?;
-        files::save(&path, &Memory { paused: true, ..Memory::load(&path)? })
-    }
-
-    fn memory_path(&self) -> PathBuf {
-        Memory::path(&self.folder, &self.feed.name, &self.name)
-    }
-
-    fn remember(&self, edit: impl FnOnce(&mut Memory)) -> Result<()> {
-        let mut memory = self.memory.lock();
-        edit(&mut memory);
-        memory.saved = Some(Instant::now());
-        files::save(&self.memory_path(), &*memory)
-    }
-
-    /// `None` if the destination has never been reached.
-    pub fn remembered(&self) -> Option<Position> {
-        self.memory.lock().durable
-    }
-
-    /// It only serves to notice a restored destination, so it is saved seldom unless `now` is set.
-    pub fn note_durable(&self, position: Position, now: bool) -> Result<()> {
-        let Memory { durable, saved, .. } = *self.memory.lock();
-        let due = now || saved.is_none_or(|saved| saved.elapsed() > Duration::from_secs(60));
-        if due && durable != Some(position) { self.remember(|memory| memory.durable = Some(position)) } else { Ok(()) }
-    }
-
-    pub fn is_paused(&self) -> bool {
-        self.paused.load(SeqCst)
-    }
-
-    /// Returns once every connected session has taken notice.
-    pub fn set_paused(&self, paused: bool) -> Result<()> {
-        self.refuse_after_cutover()?;
-        self.remember(|memory| memory.paused = paused)?;
-        self.notice_pause();
-        Ok(())
-    }
-
-    pub fn cutover(&self) -> Option<Cutover> {
-        self.leader.upgrade().map_or_else(|| self.memory.lock().cutover, |leader| leader.cutover())
-    }
-
-    /// From the first stage on, the route is paused for good, and keeps nothing in the log.
-    pub fn set_cutover(&self, stage: Option<Cutover>) -> Result<()> {
-        self.remember(|memory| memory.cutover = stage)?;
-        files::sync_folder(&self.folder)?;
-        self.notice_pause();
-        Ok(())
-    }
-
-    pub fn refuse_after_cutover(&self) -> Result<()> {
-        let name = &self.name;
-        match self.cutover() {
-            None => Ok(()),
-            Some(Cutover::Sealed) => {
-                Err(Error::fatal(format!("a cutover to {name} has not ended, and the source may refuse writes"))
-                    .with_remedy("unless it is still running, run `afterimage cutover --undo`"))
-            }
-            Some(Cutover::Done) => {
-                Err(Error::fatal(format!("{name} has taken over, and nothing more is applied there")).with_remedy(
-                    "end the replication with `afterimage teardown`, or go back with `afterimage cutover --undo`",
-                ))
-            }
-        }
-    }
-
-    pub fn is_written(&self) -> bool {
-        self.is_written.load(SeqCst)
-    }
-
-    /// Only while it has no sessions.
-    pub fn set_written(&self, is_written: bool) {
-        self.is_written.store(is_written, SeqCst);
-        self.note_flags();
-    }
-
-    /// A spare is paused with its destination, or by itself.
-    fn note_flags(&self) {
-        let is_idle = self.cutover().is_some() || !self.is_written();
-        let with_leader = self.leader.upgrade().is_some_and(|leader| leader.memory.lock().paused);
-        let by_itself = self.memory.lock().paused;
-        self.paused.store(is_idle || with_leader || by_itself, SeqCst);
-        self.board.lock().is_idle = is_idle;
-    }
-
-    fn notice_pause(&self) {
-        self.note_flags();
-        self.spare_routes().iter().for_each(|spare| spare.notice_pause());
-        let sessions = self.board.lock().inboxes.len();
-        // A session that is gone applies nothing, and reads the flag when it is back.
-        (0..sessions).for_each(|session| drop(self.ask(session, Command::Notice, Vec::new())));
-        self.feed.signals.event();
     }
 
     /// The tables that the destination has, each as it is at the source and there.
