@@ -307,7 +307,8 @@ pub trait ObjectTarget: Send + Sync {
 
     /// Returns what tells this target from any other in its place, so that the engine can remember what it holds.
     /// `None` if the target remembers that itself, and lists only our objects, with their stamps.
-    fn open(&self) -> Result<Option<String>>;
+    /// `known` is what it returned before, if that target is still meant: any other, or none, is then an error.
+    fn open(&self, known: Option<&str>) -> Result<Option<String>>;
 
     fn list(&self, each: &mut Lister<'_>) -> Result<()>;
 

@@ -147,9 +147,44 @@ fn a_kill_while_an_entry_is_on_its_way_to_a_name_of_the_users_never_makes_that_f
 }
 
 #[test]
-fn a_target_that_was_removed_is_copied_again() {
+fn a_target_that_is_gone_is_waited_for_and_copied_again_only_on_request() {
     let (source, target, replicator) = follow(&["a/b"], "");
-    fs::rename(target.top(), target.outside().join("old")).unwrap();
+    let aside = target.outside().join("aside");
+    fs::rename(target.top(), &aside).unwrap();
+    source.write("c", "");
+    replicator.try_wait().failed(1);
+    replicator.until("the remedy", || replicator.run(&["status"]).stdout.contains("afterimage recopy"));
+    assert!(!target.top().exists());
+
+    // What an unmounted disk leaves behind.
+    replicator.stop();
+    fs::create_dir(target.top()).unwrap();
+    replicator.try_once().failed(1).says("is not the folder that it was").says("afterimage recopy");
+    assert_eq!(target.names(), [""; 0]);
+    replicator.start();
+    replicator.try_wait().failed(1);
+    fs::rename(&aside, target.top()).unwrap();
     replicator.wait();
     target.assert_same_as(&source);
+
+    fs::rename(target.top(), &aside).unwrap();
+    replicator.ok(&["recopy", "*"]);
+    replicator.wait();
+    target.assert_same_as(&source);
+}
+
+#[test]
+fn a_recopy_adopts_the_files_of_a_target_that_was_moved_to_another_disk() {
+    let (source, target, replicator) = follow(&["kept"], "existing_rows = 'adopt'");
+    replicator.stop();
+    let aside = target.outside().join("aside");
+    fs::rename(target.top(), &aside).and_then(|()| fs::create_dir(target.top())).unwrap();
+    fs::copy(aside.join("kept"), target.path("kept")).unwrap();
+    let inode = || std::os::unix::fs::MetadataExt::ino(&target.path("kept").metadata().unwrap());
+    let before = inode();
+    replicator.try_once().failed(1).says("afterimage recopy");
+    replicator.ok(&["recopy", "*"]);
+    replicator.once();
+    target.assert_same_as(&source);
+    assert_eq!(inode(), before);
 }

@@ -247,10 +247,11 @@ impl Channel {
         let open = || {
             let source =
                 self.source.open(memory.source.as_deref().filter(|_| !memory.recopy), &self.selection, wake)?;
-            let mut opened = self.receiver.open(&sent)?;
+            let known = memory.target.as_deref().filter(|_| !memory.recopy);
+            let mut opened = self.receiver.open(known, &sent)?;
             if opened.identity.is_some() && (memory.recopy || opened.identity != memory.target) {
                 self.receiver.close();
-                opened = self.receiver.open(&[])?;
+                opened = self.receiver.open(known, &[])?;
                 self.take_over(source, opened.identity.clone())?;
             }
             Ok(opened)
@@ -272,7 +273,12 @@ impl Channel {
     /// Starts on a target that we have not written to. What is in it already is refused, or becomes ours.
     fn take_over(&self, source: String, target: Option<String>) -> Result<()> {
         let memory = self.state.lock().books.memory.clone();
-        let existing = if memory.recopy { ExistingRows::Replace } else { self.settings.existing_rows };
+        let existing = match self.settings.existing_rows {
+            // A target that has moved to another disk need not be sent again.
+            ExistingRows::Adopt if target != memory.target => ExistingRows::Adopt,
+            _ if memory.recopy => ExistingRows::Replace,
+            configured => configured,
+        };
         let (mut taken, mut refused) = (Ledger::default(), Vec::new());
         self.receiver.target().list(&mut |key, stamp| {
             match existing {
@@ -290,12 +296,6 @@ impl Channel {
             return Err(Error::transient(format!("the target already has files: {}", refused.join(", "))).with_remedy(
                 "empty it, or set `existing_rows` (--existing-rows) to \"replace\", or to \"adopt\" to keep those that are equal",
             ));
-        }
-        if memory.target.is_some() && !memory.recopy {
-            tracing::warn!(
-                "destination {}: it is not the one that was written to, so it is copied again",
-                self.destination_name
-            );
         }
         let state = &mut *self.state.lock();
         state.ledger.replace(taken.inventory);

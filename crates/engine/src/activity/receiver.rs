@@ -183,9 +183,10 @@ impl Receiver {
     }
 
     /// `sent` are the entries that it had confirmed. It drops all others. It opens paused.
-    pub fn open(&self, sent: &[u64]) -> Result<Opened> {
+    /// `known` is for [`ObjectTarget::open`].
+    pub fn open(&self, known: Option<&str>, sent: &[u64]) -> Result<Opened> {
         let shared = &self.0;
-        let identity = shared.target.open()?;
+        let identity = shared.target.open(known)?;
         let (register, entries) = Register::open(shared.register_path.clone())?;
         *shared.register.lock() = Some(register);
         *shared.state.lock() = State { is_open: true, paused: true, ..State::default() };

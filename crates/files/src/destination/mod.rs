@@ -115,11 +115,21 @@ impl ObjectTarget for FolderTarget {
             .map_err(|error| self.place.failed(error))
     }
 
-    fn open(&self) -> Result<Option<String>> {
+    fn open(&self, known: Option<&str>) -> Result<Option<String>> {
         let mut lock = self.lock.lock();
         *lock = None;
-        std::fs::create_dir_all(&self.place.path).map_err(|error| self.place.failed(error))?;
+        // Where a target's disk is not mounted, a new copy would fill the disk beneath.
+        let remedy = "mount it or put it back, and nothing is lost; or to have what is at that path now made equal to \
+                      the source, run `afterimage recopy` with the source's name";
+        if known.is_none() {
+            std::fs::create_dir_all(&self.place.path).map_err(|error| self.place.failed(error))?;
+        } else if matches!(self.place.path.try_exists(), Ok(false)) {
+            return Err(self.place.failed(Errno::NOENT).with_remedy(remedy));
+        }
         let (top, identity) = self.place.identify()?;
+        if known.is_some_and(|known| known != identity) {
+            return Err(self.place.swapped().with_remedy(remedy));
+        }
         // Some network file systems cannot lock a folder at all.
         if matches!(top.folder.try_lock(), Err(TryLockError::WouldBlock)) {
             return Err(Error::transient(format!("another replication is writing to {}", self.place.path.display()))

@@ -172,7 +172,7 @@ impl TargetObjects {
 }
 
 impl ObjectTarget for TargetObjects {
-    fn open(&self) -> Result<Option<String>> {
+    fn open(&self, _: Option<&str>) -> Result<Option<String>> {
         self.pool.reset().map(|()| None).map_err(passing)
     }
 
