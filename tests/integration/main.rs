@@ -22,6 +22,7 @@ mod link;
 mod manual;
 mod monitoring;
 mod mysql;
+mod own_names;
 mod postgres_connections;
 mod postgres_source;
 mod postgres_target;

@@ -59,6 +59,13 @@ fn show(connection: &mut Connection, kind: &str, name: &TableName) -> Result<Opt
 impl Connection {
     /// The user's tables, with a guess at how many rows each has if `counted`.
     pub(crate) fn tables(&mut self, database: &str, counted: bool) -> Result<Vec<(TableName, u64)>> {
+        let mut tables = self.all_tables(database, counted)?;
+        tables.retain(|(table, _)| !table.name.starts_with(OWN_PREFIX));
+        Ok(tables)
+    }
+
+    /// With those whose names are reserved for us.
+    pub(crate) fn all_tables(&mut self, database: &str, counted: bool) -> Result<Vec<(TableName, u64)>> {
         if counted && self.family == Family::Mysql {
             self.execute("SET information_schema_stats_expiry = 0")?;
         }
@@ -68,8 +75,7 @@ impl Connection {
             if counted { "table_rows" } else { "0" },
             literal(database)
         ))?;
-        let tables = rows.iter().map(|row| (TableName::new(database, row.text(0)), row.parse(1).unwrap_or(0)));
-        Ok(tables.filter(|(table, _)| !table.name.starts_with(OWN_PREFIX)).collect())
+        Ok(rows.iter().map(|row| (TableName::new(database, row.text(0)), row.parse(1).unwrap_or(0))).collect())
     }
 
     /// `None` if there is no such table.

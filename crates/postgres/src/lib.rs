@@ -8,6 +8,7 @@ mod counters;
 mod destination;
 mod dialect;
 mod guard;
+mod names;
 mod objects;
 mod scan;
 mod source;

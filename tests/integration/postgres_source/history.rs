@@ -34,7 +34,7 @@ fn a_slot_that_was_read_dropped_made_again_or_invalidated_is_refused() {
     assert_refused(&lost, "invalidated");
 
     let other = server.database();
-    let elsewhere = Tap { source: afterimage_postgres::source(&other.url(), "other").unwrap(), ..lost };
+    let elsewhere = Tap { source: afterimage_postgres::source(&other.url(), "otherplace_00000000").unwrap(), ..lost };
     assert_refused(&elsewhere, "another database");
 }
 

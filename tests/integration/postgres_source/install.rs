@@ -72,8 +72,10 @@ fn an_identity_stays_full_until_the_last_replication_that_needs_it_is_gone() {
 fn an_install_that_was_cut_short_is_finished_by_the_next() {
     let database = Postgres::start(15, &[]).database();
     database.script("create table busy (id int); create table t (id int)");
-    let (source, selection) =
-        (afterimage_postgres::source(&database.url(), "cut").unwrap(), Selection(vec![Rule::everything()]));
+    let (source, selection) = (
+        afterimage_postgres::source(&database.url(), "cutinstall_00000000").unwrap(),
+        Selection(vec![Rule::everything()]),
+    );
     let mut application = database.session();
     application.run("begin; select from busy");
     std::thread::scope(|scope| {
@@ -115,8 +117,10 @@ fn the_statements_that_check_prints_mend_what_it_finds() {
     let server = Postgres::start(16, &[("wal_level", "replica"), ("max_replication_slots", "1")]);
     let database = server.database();
     database.script("create role app login; create table t (id int primary key)");
-    let (source, selection) =
-        (afterimage_postgres::source(&database.url_as("app"), "c").unwrap(), Selection(vec![Rule::everything()]));
+    let (source, selection) = (
+        afterimage_postgres::source(&database.url_as("app"), "checkfirst_00000000").unwrap(),
+        Selection(vec![Rule::everything()]),
+    );
     let remedies = |severity| {
         let findings = source.check(&selection).into_iter().filter(|finding| finding.severity == severity);
         findings.map(|finding| finding.remedy.unwrap()).collect::<Vec<_>>()

@@ -40,7 +40,7 @@ impl Tap {
 
     fn with(address: &str, rules: Vec<Rule>) -> Tap {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let replication = format!("tap{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let replication = format!("testingtap_{:08x}", COUNT.fetch_add(1, Ordering::Relaxed));
         let (source, selection) = (afterimage_postgres::source(address, &replication).unwrap(), Selection(rules));
         let (start, folder) = (retried(|| source.install(&selection, None)).unwrap(), scratch());
         let log = Log::create(folder.path(), Settings::default(), &start).unwrap();

@@ -17,8 +17,8 @@ fn a_new_claim_fences_the_old_one_out() {
     loader.load(Chunk::Rows(&rows(["1"]))).unwrap();
     writer.write(&[set(&table, Op::Insert, &rows(["2"]))]).unwrap();
 
-    let [second, neighbour] =
-        ["test", "other"].map(|name| afterimage_postgres::destination(&target.database.url(), name).unwrap());
+    let [second, neighbour] = [REPLICATION, "otherplace_00000000"]
+        .map(|name| afterimage_postgres::destination(&target.database.url(), name).unwrap());
     assert_eq!(neighbour.claim().unwrap(), Stored::new());
     let expected = Stored::from([("a".into(), "it's 3".into())]);
     assert_eq!(second.claim().unwrap(), expected);
@@ -82,7 +82,7 @@ fn the_statements_that_check_prints_mend_the_target() {
                for each row execute function suppress_redundant_updates_trigger();
                alter table t enable always trigger noisy"#,
         );
-        let destination = afterimage_postgres::destination(&database.url_as("Ann"), "test").unwrap();
+        let destination = afterimage_postgres::destination(&database.url_as("Ann"), REPLICATION).unwrap();
         let faults =
             || destination.check().into_iter().filter(|finding| finding.severity != Severity::Ok).collect::<Vec<_>>();
         let found = faults();

@@ -10,6 +10,8 @@ use afterimage_core::{Cell, Destination, Durability, Op, Rows, Step, Table, Tabl
 
 use crate::lab::*;
 
+const REPLICATION: &str = "testtarget_00000000";
+
 /// In [`rows`], a cell that was not sent.
 const UNSENT: &str = "?";
 
@@ -25,7 +27,7 @@ impl Target {
 
     fn on(database: PgDatabase, script: &str) -> Target {
         database.script(script);
-        let destination = afterimage_postgres::destination(&database.url(), "test").unwrap();
+        let destination = afterimage_postgres::destination(&database.url(), REPLICATION).unwrap();
         destination.claim().unwrap();
         Target { database, destination }
     }

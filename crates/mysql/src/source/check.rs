@@ -1,6 +1,6 @@
 //! What a source needs, and the statement that mends each lack.
 
-use afterimage_core::{Finding, Result, Selection};
+use afterimage_core::{Finding, Result, Selection, Table, reserved_table};
 
 use super::ids::{Ids, Scope};
 use super::stream::Stream;
@@ -127,7 +127,12 @@ fn grants(config: &Config, connection: &mut Connection) -> Result<Vec<Finding>> 
 fn tables(connection: &mut Connection, selection: &Selection) -> Result<Vec<Finding>> {
     let (scope, mut findings) = (Scope::read(connection, selection.clone())?, Vec::new());
     let mut children = Vec::new();
-    for (name, _) in connection.tables(scope.database(), false)?.iter().filter(|(name, _)| scope.wants(name)) {
+    for (name, _) in &connection.all_tables(scope.database(), false)? {
+        if !scope.wants(name) {
+            let is_selected = selection.wants(&Table { name: name.clone(), ..Table::default() });
+            findings.extend(reserved_table(crate::OWN_PREFIX, &name.name).filter(|_| is_selected));
+            continue;
+        }
         let definition = match connection.definition(name) {
             Err(error) if has_code(&error, code::DENIED) => {
                 let remedy = format!("GRANT SELECT ON {} TO {};", qualified(name), connection.account()?);

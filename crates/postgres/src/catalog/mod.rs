@@ -65,7 +65,7 @@ fn assemble(items: &str) -> String {
         let carried = code(include_str!("sql/carried.sql")).replace("{class}", class).replace("{schema}", schema);
         items = format!("{before}{carried}{after}");
     }
-    code(include_str!("sql/describe.sql")).replace("{items}", &items)
+    code(include_str!("sql/describe.sql")).replace("{items}", &crate::names::expand(&items))
 }
 
 /// The statements that create the functions of `functions.sql` in a schema.

@@ -57,8 +57,8 @@ fn still_firing(connection: &mut Connection, findings: &mut Vec<Finding>) -> Res
     let sql = "SELECT kind, quote_ident(name), relation::regclass FROM (
             SELECT 'trigger', tgname, tgrelid FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgparentid = 0
             UNION ALL SELECT 'rule', rulename, ev_class FROM pg_rewrite WHERE ev_enabled IN ('A', 'R')
-        ) firing (kind, name, relation) WHERE name NOT LIKE 'afterimage%' ORDER BY 3, 2";
-    findings.extend(connection.query(sql, &[])?.iter().map(|row| {
+        ) firing (kind, name, relation) WHERE name !~ {own_name} ORDER BY 3, 2";
+    findings.extend(connection.query(&crate::names::expand(sql), &[])?.iter().map(|row| {
         let (kind, name, table) = (row.text(0), row.text(1), row.text(2));
         Finding::warning(
             format!("{kind} {name} on {table} also fires for replicated rows"),

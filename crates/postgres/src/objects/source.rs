@@ -41,7 +41,7 @@ const SEQUENCES: &str = "
                     SELECT used.id UNION SELECT inhrelid FROM pg_inherits JOIN below ON inhparent = relid)
                 SELECT relid FROM below) leaf ON true), ' ')
     FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relpersistence <> 't' AND nspname !~ '^(pg_|information_schema$|afterimage)'
+    WHERE relpersistence <> 't' AND {users_schema}
         AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')";
 
 pub struct SourceObjects {
@@ -194,7 +194,7 @@ fn wants_large_objects(selection: &Selection, tables: impl FnOnce() -> Vec<Arc<T
 fn list_sequences(connection: &mut Connection, selection: &Selection, tables: &[Arc<Table>]) -> Result<Vec<Sequence>> {
     let replicated: HashSet<u64> = tables.iter().map(|table| table.id.0).collect();
     let mut sequences = Vec::new();
-    for row in connection.query(SEQUENCES, &[])? {
+    for row in connection.query(&crate::names::expand(SEQUENCES), &[])? {
         let name = TableName::new(row.text(1), row.text(2));
         let is_used = row.text(4).split(' ').any(|oid| oid.parse().is_ok_and(|oid| replicated.contains(&oid)));
         if is_used || (!row.flag(3) && wants_unowned(selection, &name)) {

@@ -158,7 +158,7 @@ fn schema_changes(site: &Site, session: &mut Connection) -> Result<Finding> {
 /// Each table, and whether it is clear that nothing is to be said of it. Describing one takes far longer.
 const TABLES: &str = "SELECT c.oid, nspname, relname,
         relpersistence = 'p' AND relreplident = 'd' AND NOT relispartition AND NOT relrowsecurity
-        AND nspname !~ '^(pg_|information_schema$|afterimage)'
+        AND {users_schema}
         AND pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'USAGE')
         AND c.oid IN (SELECT indrelid FROM pg_index WHERE indisprimary AND indisvalid AND indimmediate AND NOT indisexclusion)
         AND c.oid NOT IN (SELECT attrelid FROM pg_attribute WHERE attgenerated <> '')
@@ -168,7 +168,7 @@ const TABLES: &str = "SELECT c.oid, nspname, relname,
 
 fn tables(session: &mut Connection, selection: &Selection) -> Result<Vec<Finding>> {
     let (mut findings, mut count, mut others) = (Vec::new(), 0, Vec::new());
-    for row in session.query(TABLES, &[])? {
+    for row in session.query(&crate::names::expand(TABLES), &[])? {
         let named = Table { name: TableName::new(row.text(1), row.text(2)), ..Table::default() };
         if row.flag(3) && !selection.wants_before_images(&named) {
             count += usize::from(selection.wants(&named));

@@ -19,6 +19,10 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Starts a new history.
 pub fn begin(site: &Site, selection: &Selection) -> Result<Resume> {
+    // Under a name of another form, our schema would be taken for the user's, and replicated.
+    if !site.name.strip_prefix("afterimage_").is_some_and(afterimage_core::starts_with_replication) {
+        return Err(Error::usage(format!("{} does not have the form of a replication's name", site.name)));
+    }
     let server = site.with_session(|session| {
         let server = Server::read(site, session)?;
         // Whatever an earlier attempt's slot holds, the new one's snapshot holds too.
@@ -163,7 +167,8 @@ fn expand(sql: &str, site: &Site, version: u32) -> String {
     let options = "publish = 'insert, update, delete, truncate', publish_via_partition_root = false";
     // From 18 on, a FULL identity has to cover the generated columns, or updates fail.
     let options = options.to_owned() + since(18, ", publish_generated_columns = stored", "");
-    sql.replace("{publication_options}", &options)
+    crate::names::expand(sql)
+        .replace("{publication_options}", &options)
         .replace("{sends_generated}", since(18, "pubgencols = 's'", "true"))
         .replace("{can_send_generated}", since(18, "true", "false"))
         .replace("{unfiltered}", since(15, "r.prqual IS NULL AND r.prattrs IS NULL", "true"))

@@ -1,10 +1,10 @@
 //! The source's prerequisites.
 
-use afterimage_core::{Finding, Result, Selection};
+use afterimage_core::{Finding, Result, Selection, reserved_table};
 
 use super::install;
 use crate::catalog::{self, Entry, EntryKind, Layout};
-use crate::connection::{Database, Query, in_wal};
+use crate::connection::{Database, PREFIX, Query, in_wal};
 
 pub fn check(database: &Database, selection: &Selection) -> Result<Vec<Finding>> {
     let connection = database.open_writable()?;
@@ -16,6 +16,9 @@ pub fn check(database: &Database, selection: &Selection) -> Result<Vec<Finding>>
     connection.run("BEGIN")?;
     let entries = catalog::entries(&connection)?;
     findings.extend(virtual_tables(&entries, selection));
+    let selected =
+        entries.iter().filter(|entry| entry.kind == EntryKind::Table && selection.wants(&catalog::named(&entry.name)));
+    findings.extend(selected.filter_map(|entry| reserved_table(PREFIX, &entry.name)));
     for entry in entries.iter().filter(|entry| entry.is_user_table() && selection.wants(&catalog::named(&entry.name))) {
         let table = catalog::describe(&connection, &entries, entry, &|at| at as u32 + 1)?;
         let unreadable = install::unreadable(&connection, &table, &Layout::new(&table)?)?;

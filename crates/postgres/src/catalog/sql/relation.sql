@@ -103,7 +103,7 @@ WHERE k.conrelid = $1 AND (k.contype IN ('c', 'f') OR k.contype = 'n' AND NOT k.
 
 UNION ALL SELECT 'pg_trigger'::regclass, oid, jsonb_build_object(
     'kind', 'trigger', 'name', tgname, 'definition', pg_get_triggerdef(oid), 'enabled', tgenabled::text)
-FROM pg_trigger WHERE tgrelid = $1 AND NOT tgisinternal AND tgparentid = 0 AND tgname !~ '^afterimage'
+FROM pg_trigger WHERE tgrelid = $1 AND NOT tgisinternal AND tgparentid = 0 AND tgname !~ {own_name}
 
 UNION ALL SELECT 'pg_rewrite'::regclass, oid, jsonb_build_object(
     'kind', 'rule', 'name', rulename, 'definition', rtrim(pg_get_ruledef(oid), ';'), 'enabled', ev_enabled::text)

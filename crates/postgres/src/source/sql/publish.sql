@@ -38,7 +38,7 @@ BEGIN
     SELECT selection, CASE WHEN relispartition THEN ARRAY(SELECT relid::oid FROM pg_partition_ancestors(rel)) ELSE ARRAY[rel] END
     INTO rules, family FROM pg_class, {home}.settings
     WHERE oid = rel AND relkind = 'r'
-      AND (SELECT nspname !~ '^(pg_|information_schema$|afterimage)' FROM pg_namespace WHERE oid = relnamespace)
+      AND (SELECT {users_schema} FROM pg_namespace WHERE oid = relnamespace)
       AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = rel AND deptype = 'e');
     FOR rule IN 0 .. CASE WHEN FOUND THEN jsonb_array_length(rules) - 1 ELSE -1 END LOOP
         IF {home}.matches(rules -> rule -> 'include', family) AND NOT {home}.matches(rules -> rule -> 'exclude', family) THEN
@@ -72,7 +72,7 @@ DECLARE
 BEGIN
     FOR claims IN
         SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_roles r ON r.oid = relowner
-        WHERE relname = 'identities' AND relkind = 'r' AND nspname ~ '^afterimage_' AND nspname <> '{home}'
+        WHERE relname = 'identities' AND relkind = 'r' AND nspname ~ {own_name} AND nspname <> '{home}'
           AND (rolsuper OR rolreplication OR rolname = current_user)
           -- A column of its owner's own type would run that type's cast.
           AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND atttypid >= 16384)

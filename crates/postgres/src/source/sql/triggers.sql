@@ -51,7 +51,7 @@ BEGIN
              parse_ident(m[1], false) parts
         JOIN pg_class c ON c.relname = parts[cardinality(parts)]::name
         JOIN pg_namespace n ON n.oid = c.relnamespace AND nspname = coalesce(parts[cardinality(parts) - 1], nspname)
-        WHERE nspname !~ '^afterimage' AND pg_has_role(session_user, relowner, 'MEMBER')
+        WHERE nspname !~ {own_name} AND pg_has_role(session_user, relowner, 'MEMBER')
           AND {home}.membership(c.oid) IS NOT NULL
     LOOP
         PERFORM {home}.unpublish(rel), {home}.doubt('pg_class'::regclass, rel), {home}.owe('pg_class'::regclass, rel);

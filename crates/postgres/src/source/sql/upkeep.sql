@@ -317,7 +317,7 @@ BEGIN
                 UNION SELECT tableoid, oid FROM pg_extension WHERE everything
                 UNION SELECT tableoid, oid FROM pg_cast WHERE everything AND oid >= 16384
                 UNION SELECT classid, objid FROM pg_depend JOIN pg_namespace n ON (n.tableoid, n.oid) = (refclassid, refobjid)
-                    WHERE everything AND objid >= 16384 AND nspname !~ '^(pg_|afterimage)'
+                    WHERE everything AND objid >= 16384 AND {users_schema}
             ) objects(class, id)
             ORDER BY (pg_identify_object(class, id, 0)).identity IS NOT NULL, id);
     END IF;
