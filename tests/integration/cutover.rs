@@ -155,6 +155,43 @@ fn keys_go_on_counting_in_another_engine() {
 }
 
 #[test]
+fn each_sequence_that_another_engine_does_not_get_is_named() {
+    let (source, target) = (Postgres::source(18), Sqlite::database());
+    create_shop(&source);
+    source.script(
+        "create sequence alone; create sequence code; create sequence down increment -1; create sequence low minvalue -9;
+         create table a (id int primary key default nextval('down'), code text default 'c' || nextval('code'));
+         create table b (id int primary key default nextval('low')); create table left_out (id serial)",
+    );
+    let replicator = Replicator::between(&source, &target, "[subscriptions.most]\nexclude = ['left_out']").following();
+    let expected = ["alone", "code", "down", "low"]
+        .map(|name| format!("the sequence public.{name} is not carried to another engine"));
+    for option in ["--dry-run", "--yes"] {
+        let report = replicator.json(&["cutover", option, &patient_timeout()]);
+        let notes = report["notes"].as_array().unwrap().iter().map(|note| note.as_str().unwrap());
+        assert_eq!(Vec::from_iter(notes.filter(|note| note.contains("sequence"))), expected);
+    }
+}
+
+#[test]
+fn a_drain_outlasts_a_slow_look_at_the_large_objects() {
+    let (source, target) = Postgres::pair(18);
+    create_shop(&source);
+    // The survey's query fits this function better than the built-in one. It is slow only while writes are stopped.
+    source.script(
+        "select lo_from_bytea(7000, 'content');
+         create function pg_catalog.hashtextextended(text, int) returns bigint language sql as $$
+             select pg_sleep(1.5) from pg_locks join pg_database d on d.oid = database
+             where locktype = 'advisory' and mode = 'ExclusiveLock' and objsubid = 1 and datname = current_database() limit 1;
+             select hashtextextended($1, $2::bigint) $$",
+    );
+    let replicator = Replicator::sync(&source, &target).following();
+    let report = replicator.json(&["cutover", "--yes", &patient_timeout()]);
+    assert!(report["steps"]["drain"].as_f64().unwrap() >= 1.5, "{report}");
+    assert_eq!(target.value("select encode(lo_get(7000), 'escape')"), "content");
+}
+
+#[test]
 fn nothing_is_stopped_unless_all_is_well_and_the_answer_is_yes() {
     let (source, target) = Postgres::pair(18);
     create_shop(&source);

@@ -25,11 +25,11 @@ pub enum Writes {
 /// Where a sequence or an auto-increment stands.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counter {
-    /// `None` for a sequence that is an object by itself.
+    /// `None` for a sequence that is an object by itself. Only a destination of the same dialect is given those.
     pub table: Option<TableId>,
     /// The column's or the sequence's.
     pub name: String,
-    /// No value from this one up has been given out.
+    /// No value from this one up has been given out. It is 0 for a sequence whose value travels as an activity entry.
     pub next: u64,
 }
 

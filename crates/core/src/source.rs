@@ -80,7 +80,7 @@ pub trait Source: Send + Sync {
             .with_remedy("stop the application, then run `afterimage wait` and `afterimage verify`"))
     }
 
-    /// The counters that give these tables' columns their values, and those that nothing else carries.
+    /// The counters that give these tables' columns their values, and the sequences that no column can stand for.
     fn counters(&self, _tables: &[Arc<Table>]) -> Result<Vec<crate::Counter>> {
         Ok(Vec::new())
     }

@@ -14,6 +14,16 @@ use crate::status::{State, TableStatus};
 /// How many tables a message names.
 const NAMED: usize = 20;
 
+/// How far a wait has to get, as its first attempt fixed that. Attempts that each asked anew would never end if the
+/// answer took longer than one of them.
+#[derive(Default)]
+pub(super) struct Goal {
+    /// By source.
+    barriers: BTreeMap<String, Position>,
+    /// For a survey, by the channel's place among those that are waited for.
+    requests: BTreeMap<usize, u64>,
+}
+
 impl Engine {
     /// Returns once the first copy is done and all that was committed before the call is applied, durably.
     /// It fails, naming them, if tables are held. With no timeout it gives up on a database that stays away.
@@ -55,15 +65,28 @@ impl Engine {
         channels: &[&Arc<Channel>],
         timeout: Option<Duration>,
     ) -> Result<()> {
+        self.reach(&mut Goal::default(), routes, channels, timeout)
+    }
+
+    /// One attempt at [`Self::catch_up_all`]. All attempts at a goal take the same routes and channels.
+    pub(super) fn reach(
+        &self,
+        goal: &mut Goal,
+        routes: &[&Arc<Route>],
+        channels: &[&Arc<Channel>],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
         let (deadline, patience) =
             (timeout.map(|timeout| Instant::now() + timeout), timeout.is_none().then_some(PATIENCE));
-        let channels: Vec<_> = channels.iter().filter(|channel| channel.is_followed()).collect();
-        let requests: Vec<u64> = channels.iter().map(|channel| channel.ask()).collect();
+        let followed = channels.iter().enumerate().filter(|(_, channel)| channel.is_followed());
+        let requests: Vec<_> = followed
+            .map(|(at, channel)| (channel, *goal.requests.entry(at).or_insert_with(|| channel.ask())))
+            .collect();
         let mut groups = routes.iter().filter_map(|route| route.group.get());
         let mut outcome = self
-            .catch_up(routes, timeout)
+            .reach_barriers(goal, routes, timeout)
             .and_then(|()| groups.try_for_each(|one| one.carry_sequences(&mut Vec::new())));
-        for (channel, request) in channels.iter().zip(requests) {
+        for (channel, request) in requests {
             let is_stuck = |route: &Arc<Route>| self.obstacle(route, patience).is_some() || route.is_paused();
             if outcome.is_ok() || !channel.route.as_ref().is_some_and(is_stuck) {
                 outcome = outcome.and(channel.catch_up(request, deadline, patience));
@@ -74,15 +97,18 @@ impl Engine {
 
     /// A route that cannot catch up does not keep the others from it: its error is given when they are done.
     pub(crate) fn catch_up(&self, routes: &[&Arc<Route>], timeout: Option<Duration>) -> Result<()> {
+        self.reach_barriers(&mut Goal::default(), routes, timeout)
+    }
+
+    fn reach_barriers(&self, goal: &mut Goal, routes: &[&Arc<Route>], timeout: Option<Duration>) -> Result<()> {
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
         let patience = timeout.is_none().then_some(PATIENCE);
-        let mut barriers: BTreeMap<&str, Position> = BTreeMap::new();
         let (mut first_error, mut waiting) = (None, Vec::new());
         for &route in routes.iter().filter(|route| route.is_written() && route.cutover() != Some(Cutover::Done)) {
-            let known = barriers.get(&route.feed.name[..]).copied();
+            let known = goal.barriers.get(&route.feed.name).copied();
             match known.map_or_else(|| self.barrier(route, deadline, patience), Ok) {
                 Ok(barrier) => {
-                    barriers.insert(&route.feed.name, barrier);
+                    goal.barriers.insert(route.feed.name.clone(), barrier);
                     route.want(barrier);
                     waiting.push((route, barrier));
                 }

@@ -47,8 +47,8 @@ impl PostgresDestination {
                     tables.push(table.clone());
                     wanted.push(counter);
                 }
-                Some(_) => {}
-                None => notes.push(format!("the sequence {} is not carried to another engine", counter.name)),
+                // A sequence by itself has arrived with the drain.
+                _ => {}
             }
         }
         if wanted.is_empty() {

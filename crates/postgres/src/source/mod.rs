@@ -35,7 +35,6 @@ use self::site::Site;
 pub(crate) use self::site::{code, retry};
 use self::stop::Stop;
 use crate::client::Config;
-use crate::counters::Counted;
 use crate::objects::SourceObjects;
 
 /// Only parses the address.
@@ -110,13 +109,10 @@ impl Source for PostgresSource {
         // Marks share the session, so it does not wait long behind a sequence that is being altered.
         let read = |session: &mut crate::client::Connection| {
             session.execute("SET lock_timeout = 500")?;
-            let counted = crate::counters::read(session, tables);
-            session.execute("RESET lock_timeout").and(counted)
+            let counters = crate::counters::of_source(session, tables);
+            session.execute("RESET lock_timeout").and(counters)
         };
-        let counted = self.0.with_session(read).map_err(about_no_table)?;
-        let counter =
-            |one: Counted| Some(Counter { table: Some(tables[one.table].id), name: one.column, next: one.next? });
-        Ok(counted.into_iter().filter_map(counter).collect())
+        self.0.with_session(read).map_err(about_no_table)
     }
 
     fn teardown(&self) -> Result<()> {

@@ -11,7 +11,6 @@ impl Heir for SqliteDestination {
             let mut notes = Vec::new();
             for Counter { table: id, name, next } in counters {
                 let Some((_, table)) = estate.tables.iter().find(|(source, _)| Some(source.id) == *id) else {
-                    notes.push(format!("the sequence {name} is not carried to another engine"));
                     continue;
                 };
                 let Some(at) = table.column(name) else { continue };
