@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 
 use super::control::Fence;
 use super::layout::{Layout, incomplete};
-use super::nudge::{LARGE_WRITE_ROWS, Nudge};
 use super::schema::Definitions;
 use super::session;
 use crate::client::{Config, Connection, idents, qualified};
@@ -47,7 +46,6 @@ struct Load {
     binary: bool,
     copying: bool,
     rows: u64,
-    nudge: Option<Nudge>,
 }
 
 fn connect(config: &Config) -> Result<Connection> {
@@ -152,7 +150,7 @@ impl Loader for PostgresLoader {
         let binary = columns.all(|(here, there)| here.has_portable_binary() && here.declared_type == there.type_name);
         let format = if binary { scan::binary_format(table) } else { scan::TEXT_FORMAT.into() };
         let native = (!layout.tests_values()).then_some(format);
-        self.load = Some(Load { layout, mode, binary, copying: false, rows: 0, nudge: None });
+        self.load = Some(Load { layout, mode, binary, copying: false, rows: 0 });
         Ok(native)
     }
 
@@ -162,9 +160,6 @@ impl Loader for PostgresLoader {
             load.start_copy(connection, chunk)?;
         } else if connection.pipeline_failed()? {
             return load.finish(connection);
-        }
-        if load.rows >= LARGE_WRITE_ROWS as u64 {
-            load.nudge.get_or_insert_with(|| Nudge::start(&self.config));
         }
         match chunk {
             Chunk::Native { bytes, rows } => {
