@@ -41,7 +41,8 @@ pub fn first_copy(options: &Options) {
         copies.borrow_mut().push(target);
         time
     };
-    let with_rsync = || turn(&|target| (drop(rsync(&source, target, &[])), sync()).1);
+    // By default, rsync leaves a folder's time alone if it is in the right second.
+    let with_rsync = || turn(&|target| (drop(rsync(&source, target, &["--modify-window=-1"])), sync()).1);
     let with_product = || turn(&|target| source.sync_to(target).once());
     let title = format!("first copy of {files} files of 4 KiB");
     options.compare(&title, "s", || {}, &[("rsync, then sync", &with_rsync), ("afterimage", &with_product)]);

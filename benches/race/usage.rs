@@ -1,6 +1,7 @@
 //! What a process has used, as Linux counts it.
 
 use std::fs::read_to_string;
+use std::time::Duration;
 
 use crate::lab::Postgres;
 
@@ -15,7 +16,10 @@ pub fn cpu_seconds(pid: u32) -> f64 {
 
 pub fn server_cpu_seconds(server: &Postgres) -> f64 {
     let file = read_to_string(server.data().join("postmaster.pid")).unwrap();
-    cpu_seconds(file.lines().next().unwrap().parse().unwrap())
+    let postmaster = file.lines().next().unwrap().parse().unwrap();
+    // A session that has just ended is counted once the postmaster has reaped it.
+    std::thread::sleep(Duration::from_millis(200));
+    cpu_seconds(postmaster)
 }
 
 pub fn written_bytes(pid: u32) -> u64 {
