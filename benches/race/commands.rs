@@ -50,7 +50,8 @@ pub fn commands(options: &Options) {
         };
         let before = used();
         std::thread::sleep(IDLE);
-        let [own, servers, bytes] = std::array::from_fn(|at| used()[at] - before[at]);
+        let after = used();
+        let [own, servers, bytes] = std::array::from_fn(|at| after[at] - before[at]);
         println!("  idle for {IDLE:?}: {own:.2} s of CPU, {servers:.2} s in the servers, {bytes} bytes written");
         once_each(options, "at the end", &[("teardown", &|| time("teardown"))]);
     }
