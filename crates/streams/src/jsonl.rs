@@ -5,11 +5,13 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
+use std::num::NonZero;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
 use afterimage_core::{Error, Refusal, Result};
+use rustix::fs::{Advice, fadvise};
 
 use crate::address::Address;
 use crate::envelope::OPENINGS;
@@ -18,6 +20,9 @@ use crate::parcel::Parcel;
 
 /// Once so much waits for a sync, one is begun on another thread, so that the disk works while more lines are made.
 const EARLY_SYNC_BYTES: usize = 8 << 20;
+/// Only about so much of a file's end stays in the page cache, for whoever follows it. The rest would push out the
+/// database's pages, and fresh pages cost more than the writing that fills them.
+const CACHED_BYTES: u64 = 32 << 20;
 
 pub fn endpoint(address: &mut Address<'_>) -> Result<Box<dyn Endpoint>> {
     Ok(match address.whole.strip_prefix("jsonl:").unwrap_or_default() {
@@ -134,6 +139,7 @@ impl Lines {
                 self.mend_last_line(own.len())?;
                 if own.len() < self.at.rotate_bytes || lines.is_empty() {
                     self.unsynced_bytes += lines.len();
+                    self.uncache(own.len(), lines.len());
                     break;
                 }
                 self.at.rotate()?;
@@ -152,6 +158,14 @@ impl Lines {
             self.unsynced_bytes = 0;
         }
         Ok(())
+    }
+
+    /// Lets go of what the added bytes leave behind, in whole steps. It is only advice.
+    fn uncache(&self, length: u64, added: usize) {
+        let behind = |length: u64| (length / CACHED_BYTES).saturating_sub(1) * CACHED_BYTES;
+        if let Some(bytes) = NonZero::new(behind(length + added as u64) - behind(length)) {
+            _ = fadvise(&self.file, behind(length), Some(bytes), Advice::DontNeed);
+        }
     }
 
     fn end_early_sync(&mut self) -> io::Result<()> {
