@@ -256,3 +256,21 @@ fn read_only_refuses_a_tables_owner_and_can_be_set_per_table() {
     replicator.once();
     owner.run("delete from locked");
 }
+
+#[test]
+fn a_large_update_is_written_in_bands_of_another_index() {
+    let (source, target) = Postgres::pair(18);
+    source.script(
+        "create table stock as select g as id, nullif(g * 7919 % 40000, 7) as rank from generate_series(1, 40000) g;
+         alter table stock add primary key (id); create index on stock (rank)",
+    );
+    let replicator = Replicator::between(&source, &target, "commit = 'delayed'");
+    replicator.once();
+    source.script("update stock set rank = rank + 1");
+    replicator.once();
+    assert_same(&source, &target);
+    let written = "select rank from stock order by ctid limit 15000";
+    assert!(
+        target.number(&format!("select percentile_disc(0.95) within group (order by rank) from ({written})")) < 25000
+    );
+}

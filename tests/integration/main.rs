@@ -16,6 +16,7 @@ mod folders;
 mod fuzz;
 mod generations;
 mod harness;
+mod head_starts;
 mod holds;
 mod limits;
 mod link;

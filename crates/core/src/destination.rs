@@ -26,6 +26,12 @@ pub trait Destination: Send + Sync {
     /// Whether several transactions can write at once.
     fn concurrent(&self) -> bool;
 
+    /// Whether two transactions that write different rows seldom wait for each other, each statement sees all that was
+    /// committed before it, and [`Writer::is_in_the_way`] knows the answer.
+    fn takes_head_starts(&self) -> bool {
+        false
+    }
+
     /// The table as it is here: the same id, columns and key, with this dialect's types and its usual schema.
     /// `renamed` says that the user chose `table.name`, so its schema is to be kept if that is possible.
     /// A table that cannot be represented is a `Data` error. No I/O.
@@ -129,6 +135,11 @@ pub trait Writer: Send {
     /// While impatient, a statement that waits for a lock fails after a moment with a `Transient` error.
     /// Called only between transactions, and only on a concurrent destination.
     fn set_impatient(&mut self, impatient: bool) -> Result<()>;
+
+    /// Whether another session may be waiting for one of this transaction's locks.
+    fn is_in_the_way(&mut self) -> Result<bool> {
+        Ok(true)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

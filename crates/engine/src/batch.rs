@@ -3,12 +3,15 @@
 //! Each table's sections stay in source order. Order between tables does not matter, since the destination's foreign
 //! keys do not act, except among tables linked by a cascade that the source does not log.
 
+mod parts;
+
 use std::sync::Arc;
 
 use afterimage_core::{Change, Dialect, Op, Position, Row, Rows, Step, Table, TableId};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+pub use self::parts::{Footprint, Part};
 use crate::fold::Fold;
 use crate::stream::Messages;
 
@@ -88,6 +91,8 @@ pub struct Batch {
     merged: Vec<u8>,
     size_bytes: usize,
     changes: u64,
+    has_barriers: bool,
+    early_bytes: usize,
     /// An earlier batch's folds, for their memory.
     spent: HashMap<TableId, Fold>,
 }
@@ -131,6 +136,7 @@ impl Batch {
 
     fn add_merged(&mut self, table: &Arc<Table>, change: Change<'_>, place: Place, manner: Manner) {
         if change.cascades {
+            self.has_barriers = true;
             for id in self.linked.drain(..) {
                 self.open.remove(&id);
             }
@@ -153,7 +159,11 @@ impl Batch {
             if let Some(Section::Fold(fold)) = folding.map(|at| &mut self.sections[at]) {
                 let before = fold.size_bytes();
                 if fold.add(change) {
-                    self.size_bytes += fold.size_bytes() - before;
+                    let growth = fold.size_bytes() - before;
+                    self.size_bytes += growth;
+                    if parts::may_go_early(change.op, !table.key.is_empty(), change.row.0.len()) {
+                        self.early_bytes += growth;
+                    }
                     return;
                 }
                 at = None;
@@ -180,6 +190,7 @@ impl Batch {
             Op::Delete | Op::Erase if self.inserting.get(&table).is_some_and(|&first| first < point) => {
                 self.inserting.remove(&table);
                 self.open.remove(&table);
+                self.has_barriers = true;
             }
             _ => {}
         }
@@ -200,6 +211,7 @@ impl Batch {
             self.open.remove(&table.id);
         }
         self.changes += 1;
+        self.has_barriers = true;
         self.size_bytes += SECTION_BYTES;
         self.sections.push(Section::Truncate(tables, place));
     }
@@ -217,12 +229,20 @@ impl Batch {
     pub fn sections(&self) -> &[Section] {
         &self.sections
     }
+
+    pub fn steps(&self, part: Part<'_>) -> impl Iterator<Item = Step<'_>> {
+        self.sections.iter().flat_map(move |section| section.steps(part))
+    }
 }
 
 impl Section {
-    pub fn steps(&self) -> Vec<Step<'_>> {
+    /// Only a divisible batch has parts other than the whole.
+    pub fn steps(&self, part: Part<'_>) -> Vec<Step<'_>> {
         match self {
-            Self::Fold(fold) => fold.sets().map(|(op, rows)| Step::Set { table: fold.table(), op, rows }).collect(),
+            Self::Fold(fold) => {
+                fold.sets(part.selects(fold)).map(|(op, rows)| Step::Set { table: fold.table(), op, rows }).collect()
+            }
+            Self::Ordered(_) if matches!(part, Part::Early(_)) => Vec::new(),
             Self::Ordered(ordered) => vec![Step::Each { table: &ordered.table, changes: ordered.changes() }],
             Self::Truncate(tables, _) => vec![Step::Truncate(tables)],
         }

@@ -5,7 +5,7 @@
 //! only in its bytes as a key that moved, and moves are never folded.
 
 use std::hash::{BuildHasher, Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use afterimage_core::{Cell, Change, Dialect, Op, Row, Table, Value};
 use foldhash::fast::RandomState;
@@ -44,6 +44,37 @@ impl Net {
     }
 }
 
+/// A [`Net`], as others see it.
+#[derive(Clone, Copy)]
+pub struct Effect<'a> {
+    fold: &'a Fold,
+    at: usize,
+}
+
+impl<'a> Effect<'a> {
+    pub fn row(self) -> Row<'a> {
+        self.fold.nets[self.at].row(&self.fold.bytes)
+    }
+
+    pub fn hash(self) -> u32 {
+        if self.at < self.fold.indexed { self.fold.nets[self.at].hash } else { self.fold.hash(self.row()) }
+    }
+
+    /// What is done with the row, in order. With no key, that can be the same many times.
+    pub fn ops(self) -> impl Iterator<Item = Op> {
+        let Net { remove, write, count, .. } = self.fold.nets[self.at];
+        let (remove, write, times) = match count {
+            _ if !self.fold.table.key.is_empty() => (remove, write, 1),
+            ..0 => (None, Some(Op::Delete), count.unsigned_abs()),
+            0.. => (None, Some(Op::Insert), count.unsigned_abs()),
+        };
+        remove.into_iter().chain((0..times).filter_map(move |_| write))
+    }
+}
+
+/// One for all folds, so that a key has the same hash in each.
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+
 pub struct Fold {
     table: Arc<Table>,
     bytes: Vec<u8>,
@@ -51,7 +82,6 @@ pub struct Fold {
     /// Finds `nets[..indexed]`. A leading run of inserts is not indexed until something else comes.
     index: HashTable<u32>,
     indexed: usize,
-    hasher: RandomState,
     merged: Vec<u8>,
     /// The places in `nets` by key, if they are not in that order themselves.
     order: Vec<u32>,
@@ -71,9 +101,8 @@ fn spread(hash: u32) -> u64 {
 
 impl Fold {
     pub fn new(table: Arc<Table>) -> Self {
-        let (index, hasher) = Default::default();
-        let (bytes, nets, merged, order) = Default::default();
-        Self { table, bytes, nets, index, indexed: 0, hasher, merged, order }
+        let (bytes, nets, index, merged, order) = Default::default();
+        Self { table, bytes, nets, index, indexed: 0, merged, order }
     }
 
     /// An empty fold that has this one's memory.
@@ -190,7 +219,7 @@ impl Fold {
     }
 
     fn hash(&self, row: Row<'_>) -> u32 {
-        let mut hasher = self.hasher.build_hasher();
+        let mut hasher = HASHER.build_hasher();
         if self.table.key.is_empty() {
             row.hash(&mut hasher);
         }
@@ -229,19 +258,17 @@ impl Fold {
         }
     }
 
-    /// The operations to write, in this order, each with its rows.
-    pub fn sets(&self) -> impl Iterator<Item = (Op, Vec<Row<'_>>)> {
+    /// One for each key that was touched, in key order once it is sealed.
+    pub fn effects(&self) -> impl Iterator<Item = Effect<'_>> {
+        (0..self.nets.len()).map(|at| Effect { fold: self, at: self.order.get(at).map_or(at, |&at| at as usize) })
+    }
+
+    /// The operations that write the chosen effects, in this order, each with its rows.
+    pub fn sets<F: Fn(Effect<'_>) -> bool>(&self, is_chosen: F) -> impl Iterator<Item = (Op, Vec<Row<'_>>)> {
         let mut sets = [Op::Delete, Op::Erase, Op::Update, Op::Put, Op::Insert].map(|op| (op, Vec::new()));
-        for at in 0..self.nets.len() {
-            let net = &self.nets[self.order.get(at).map_or(at, |&at| at as usize)];
-            for (op, rows) in &mut sets {
-                let times = match op {
-                    _ if !self.table.key.is_empty() => i32::from(net.remove == Some(*op) || net.write == Some(*op)),
-                    Op::Delete => -net.count,
-                    Op::Insert => net.count,
-                    _ => 0,
-                };
-                (0..times).for_each(|_| rows.push(net.row(&self.bytes)));
+        for effect in self.effects().filter(|&effect| is_chosen(effect)) {
+            for op in effect.ops() {
+                sets.iter_mut().filter(|set| set.0 == op).for_each(|(_, rows)| rows.push(effect.row()));
             }
         }
         sets.into_iter().filter(|(_, rows)| !rows.is_empty())

@@ -14,7 +14,7 @@ use super::trouble::{Halt, Trouble};
 use super::write::write;
 use super::{Discovery, Session};
 use crate::activity::table_label;
-use crate::batch::Place;
+use crate::batch::{Part, Place};
 use crate::entry::{Departure, Entry, Method};
 use crate::mapping::Mapping;
 use crate::points::Vacancy;
@@ -60,7 +60,7 @@ impl Session {
             if ended || definition.is_some() || filled.batch.size_bytes() >= batch_bytes(&route.plan) {
                 let mut full = std::mem::replace(&mut filled, fresh());
                 full.batch.seal(route.plan.destination.dialect());
-                let resolved = write(&mut *self.writer, &route.plan, &self.entries, &full)?;
+                let resolved = write(&mut **self.writer.lock(), &route.plan, &self.entries, &full, Part::Whole)?;
                 full.resolved.extend(resolved);
                 self.account(&mut full)?;
             }
@@ -93,7 +93,7 @@ impl Session {
                 Some(Definition::Object(object))
                     if turn.lane == Lane::Main && self.number == 0 && route.plan.takes_objects() =>
                 {
-                    self.writer.define(&object)?;
+                    self.writer.lock().define(&object)?;
                     labels.push(object.label);
                 }
                 Some(Definition::Vacancy(vacancy)) => self.vacate(turn, &vacancy, place)?,
@@ -114,9 +114,11 @@ impl Session {
         let entry =
             self.entries.get(vacancy.table).filter(|entry| members.includes(entry) && place.position > entry.through);
         let Some(target) = entry.and_then(|entry| entry.target.as_ref()) else { return Ok(()) };
-        vacancy.apply(&mut *self.writer, plan.destination.dialect(), target).map_err(|error| match error.kind() {
-            ErrorKind::Data => Trouble::hold(vacancy.table, place, error, None).into(),
-            _ => Halt::Write(error),
+        vacancy.apply(&mut **self.writer.lock(), plan.destination.dialect(), target).map_err(|error| {
+            match error.kind() {
+                ErrorKind::Data => Trouble::hold(vacancy.table, place, error, None).into(),
+                _ => Halt::Write(error),
+            }
         })
     }
 
@@ -199,7 +201,7 @@ impl Session {
         let altered = if unchanged {
             Altered::InPlace
         } else {
-            self.writer.alter(entry.target.as_ref(), Some(&mapping.target))?
+            self.writer.lock().alter(entry.target.as_ref(), Some(&mapping.target))?
         };
         afterimage_core::failpoint("table-altered");
         self.entries.edit(id, |entry| entry.target = Some(mapping.target.clone()));
@@ -221,11 +223,11 @@ impl Session {
 
     /// A dropped table is dropped. One that was renamed out of the subscription keeps its rows, under its new name.
     fn leave(&mut self, entry: &Entry, renamed: Option<&Arc<Table>>) -> Result<()> {
-        let Some(renamed) = renamed else { return self.writer.alter(entry.target.as_ref(), None).map(drop) };
+        let Some(renamed) = renamed else { return self.writer.lock().alter(entry.target.as_ref(), None).map(drop) };
         let kept = Arc::new(Table { unsupported: None, ..(**renamed).clone() });
         match self.route.plan.mapping(&kept) {
             Ok(mapping) if entry.fingerprint == self.route.plan.fingerprint(&kept) => {
-                self.writer.alter(entry.target.as_ref(), Some(&mapping.target)).map(drop)
+                self.writer.lock().alter(entry.target.as_ref(), Some(&mapping.target)).map(drop)
             }
             _ => Ok(()),
         }
@@ -273,7 +275,7 @@ impl Session {
         {
             return Ok(());
         }
-        let altered = self.writer.alter(None, Some(&mapping.target))?;
+        let altered = self.writer.lock().alter(None, Some(&mapping.target))?;
         self.entries.edit(table.id, |entry| {
             entry.target = Some(mapping.target.clone());
             (entry.state, entry.copy) = match altered {

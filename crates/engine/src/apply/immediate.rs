@@ -13,7 +13,7 @@ use super::read::{BATCH_BYTES, End, Filled};
 use super::select::{Members, Selector};
 use super::trouble::Halt;
 use super::write::write;
-use crate::batch::Place;
+use crate::batch::{Part, Place};
 use crate::copy;
 use crate::settings::CommitMode;
 
@@ -51,7 +51,8 @@ impl Session {
         if had {
             tracing::debug!("destination {}: an open transaction gave way", self.route.name);
             // If the connection is lost, its next use says so.
-            drop(self.writer.roll_back().and_then(|()| self.writer.set_impatient(false)));
+            let mut writer = self.writer.lock();
+            drop(writer.roll_back().and_then(|()| writer.set_impatient(false)));
         }
         had
     }
@@ -75,7 +76,7 @@ impl Session {
             self.immediate.tried.push(chosen.id);
             let Ok(mut writer) = plan.destination.writer() else { return Ok(false) };
             writer.set_impatient(true)?;
-            self.writer.set_impatient(true)?;
+            self.writer.lock().set_impatient(true)?;
             let (parts, revision) = (self.log.follow(chosen.id)?, self.entries.revision());
             self.immediate.open =
                 Some(Speculation { id: chosen.id, parts, writer, revision, changes: 0, next: Filled::default() });
@@ -108,7 +109,7 @@ impl Session {
         }
         open.changes += filled.batch.changes();
         let resolved = std::thread::scope(|scope| {
-            let writing = scope.spawn(|| write(&mut *open.writer, members.plan, members.entries, &filled));
+            let writing = scope.spawn(|| write(&mut *open.writer, members.plan, members.entries, &filled, Part::Whole));
             let read = read_parts(&mut open.parts, applied, &mut self.selector, members, &mut open.next);
             read.and(copy::join(writing).ok())
         })?;
@@ -123,12 +124,12 @@ impl Session {
             more = self.write_parts(Position::MAX);
         }
         let Some(open) = self.immediate.open.take_if(|_| more == Some(false)) else { return Ok(self.give_way()) };
-        self.writer = open.writer;
+        *self.writer.lock() = open.writer;
         self.route.board.lock().meter.add(open.changes);
         turn.cursor.reader.skip()?;
         let (position, time) = (transaction.commit.position, transaction.commit.time);
         self.finish(turn, &Filled { through: position, last: Some((position, time)), ..Default::default() }, true)?;
-        Ok(self.writer.set_impatient(false).map(|()| true)?)
+        Ok(self.writer.lock().set_impatient(false).map(|()| true)?)
     }
 }
 

@@ -1,22 +1,20 @@
 //! One turn of a lane: batches are read and written side by side until there is something else to see to.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use afterimage_core::{Durability, Position, Result, TableId};
 
+use super::overlap::is_worth_overlap;
 use super::read::{Bounds, Cursor, End, Filled};
 use super::select::Members;
 use super::trouble::{HOLD_LAPSED, Halt};
-use super::write::{Resolved, write};
+use super::write::Resolved;
 use super::{Discovery, Session};
 use crate::batch::Batch;
-use crate::copy;
 use crate::status::State;
 use crate::witness::Witness;
 
-/// Below this, a batch is written sooner than a second thread would help.
-const OVERLAP_CHANGES: u64 = 1000;
 /// How long the catch-up lane may keep the main lane waiting.
 const CATCH_UP_TURN: Duration = Duration::from_secs(1);
 
@@ -55,6 +53,9 @@ impl Session {
         match lane {
             Lane::Main => self.cursor = Some(turn.cursor),
             Lane::CatchUp => self.selector.reset(),
+        }
+        if result.is_ok() {
+            self.head_starts.end(&self.writer);
         }
         match result {
             Ok(Some(busy)) => Ok(busy),
@@ -131,33 +132,18 @@ impl Session {
         let mut spent = Batch::default();
         loop {
             let members = Members { lane: turn.lane, entries: &self.entries, plan: &route.plan, behind: &turn.behind };
-            let mut filled = next
-                .take()
-                .unwrap_or_else(|| turn.cursor.fill(Batch::default(), &mut self.selector, members, bounds, None))?;
-            let large = matches!(filled.end, End::Full | End::Tail) && filled.batch.changes() >= OVERLAP_CHANGES;
-            let resolved = if filled.end == End::Within || (large && self.may_go_on(turn)) {
-                let members =
-                    Members { lane: turn.lane, entries: &self.entries, plan: &route.plan, behind: &turn.behind };
-                let ready = AtomicBool::new(false);
-                std::thread::scope(|scope| {
-                    let writing = scope.spawn(|| {
-                        let result = write(&mut *self.writer, &route.plan, &self.entries, &filled);
-                        ready.store(true, SeqCst);
-                        log.wake();
-                        result
-                    });
-                    next = Some(turn.cursor.fill(
-                        std::mem::take(&mut spent).reuse(),
-                        &mut self.selector,
-                        members,
-                        bounds,
-                        Some(&ready),
-                    ));
-                    copy::join(writing)
-                })?
+            let fill = || turn.cursor.fill(Batch::default(), &mut self.selector, members, bounds, None).map(Arc::new);
+            let filled = next.take().unwrap_or_else(fill)?;
+            let is_large = matches!(filled.end, End::Full | End::Tail) && is_worth_overlap(&filled.batch);
+            let resolved = if filled.end == End::Within || (is_large && self.may_go_on(turn)) {
+                let is_alone = !written && filled.end != End::Within && bounds.speculated.is_none();
+                let (resolved, read) = self.write_and_read_on(turn, &filled, bounds, spent.reuse(), is_alone);
+                next = Some(read);
+                resolved?
             } else {
-                write(&mut *self.writer, &route.plan, &self.entries, &filled)?
+                self.head_starts.take_over(&mut self.writer).write(&self.route.plan, &self.entries, &filled)?
             };
+            let mut filled = Arc::into_inner(filled).expect("its head start has ended");
             filled.resolved.extend(resolved);
             self.account(&mut filled)?;
             written |= !filled.batch.is_empty();

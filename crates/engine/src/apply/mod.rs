@@ -9,9 +9,11 @@ mod commands;
 mod copying;
 mod definitions;
 mod discovery;
+mod head_start;
 mod immediate;
 mod lane;
 mod neighbours;
+mod overlap;
 mod read;
 mod replay;
 mod select;
@@ -31,6 +33,7 @@ use self::census::Census;
 pub use self::commands::{Command, Request};
 use self::copying::Job;
 use self::discovery::{Discovery, PassedOver};
+use self::head_start::{HeadStarts, SharedWriter, share};
 use self::immediate::Immediate;
 use self::lane::Lane;
 use self::read::Cursor;
@@ -53,7 +56,7 @@ pub struct Session {
     route: Arc<Route>,
     log: Log,
     number: usize,
-    writer: Box<dyn Writer>,
+    writer: SharedWriter,
     /// It runs ahead of the stored one over transactions that hold nothing for this session.
     checkpoint: Checkpoint,
     stored: Position,
@@ -76,6 +79,7 @@ pub struct Session {
     /// Until a snapshot that the source has kept is known to be of no use.
     may_use_kept: bool,
     immediate: Immediate,
+    head_starts: HeadStarts,
     discovery: Discovery,
     passed_over: PassedOver,
     skipped: SkipRecord,
@@ -113,6 +117,7 @@ impl Session {
             copy_from: None,
             may_use_kept: true,
             immediate: Immediate::default(),
+            head_starts: HeadStarts::default(),
             discovery: Discovery::Pending,
             passed_over: PassedOver::default(),
             skipped: SkipRecord::default(),
@@ -123,7 +128,7 @@ impl Session {
             route,
             log,
             number,
-            writer,
+            writer: share(writer),
             checkpoint,
             entries,
             inbox,
@@ -232,7 +237,7 @@ impl Session {
         let entries = self.entries.staged().map(|(id, entry)| (Entry::key(id), entry.map(Entry::encode)));
         let checkpoint = (Checkpoint::key(self.number), Some(entry::encode(&self.checkpoint)));
         afterimage_core::failpoint("batch-written");
-        self.writer.commit(&entries.chain([checkpoint]).collect::<Vec<_>>(), durability)?;
+        self.writer.lock().commit(&entries.chain([checkpoint]).collect::<Vec<_>>(), durability)?;
         afterimage_core::failpoint("batch-committed");
         self.stored = self.checkpoint.position;
         self.undurable_since = self.undurable_since.or(Some(Instant::now())).filter(|_| durability == Durability::Lazy);

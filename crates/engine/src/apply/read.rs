@@ -19,6 +19,13 @@ use crate::route::Route;
 /// Two batches are in memory at once: one is written while the next is read.
 pub const BATCH_BYTES: usize = 48 << 20;
 
+/// Less than this is written sooner than a head start would help.
+pub const LEAST_HEAD_START_BYTES: usize = 4 << 20;
+/// A batch that has this much for a head start is cut there, so that two connections share the end of a backlog.
+const FULL_HEAD_START_BYTES: usize = BATCH_BYTES / 2;
+/// A log that has not grown for so long has given all that it will for now.
+const QUIET: Duration = Duration::from_millis(10);
+
 pub fn batch_bytes(plan: &Plan) -> usize {
     if plan.is_stream() { crate::stream::BATCH_BYTES } else { BATCH_BYTES }
 }
@@ -68,6 +75,22 @@ pub struct Bounds<'a> {
     pub speculated: Option<PartsId>,
 }
 
+/// A destination that is writing the batch before.
+#[derive(Clone, Copy)]
+pub struct Busy<'a> {
+    /// Set when it has.
+    pub ready: &'a AtomicBool,
+    /// Whether it can take a head start meanwhile.
+    pub has_room: bool,
+}
+
+impl Busy<'_> {
+    /// Whether it would take a head start of this size on the batch.
+    pub fn can_start(self, batch: &Batch, bytes: usize) -> bool {
+        self.has_room && batch.early_bytes() >= bytes
+    }
+}
+
 impl Bounds<'_> {
     pub fn limit(&self) -> Position {
         self.gate.map_or(self.limit, |route| route.gate().min(self.limit))
@@ -95,26 +118,32 @@ impl Cursor {
         Self { reader, within: None }
     }
 
-    /// With `ready`, it waits at the log's end until that is set, and then returns as soon as it can.
+    /// With `busy`, it waits at the log's end until the destination is ready, and then returns as soon as it can.
+    /// It returns sooner with a batch that can have a head start.
     pub fn fill(
         &mut self,
         batch: Batch,
         selector: &mut Selector,
         members: Members<'_>,
         bounds: Bounds<'_>,
-        ready: Option<&AtomicBool>,
+        busy: Option<Busy<'_>>,
     ) -> Result<Filled, Halt> {
         let mut filled = Filled { batch, ..Filled::default() };
-        let is_ready = || ready.is_some_and(|ready| ready.load(SeqCst));
+        let is_ready = || busy.is_some_and(|busy| busy.ready.load(SeqCst));
+        let can_start = |batch: &Batch, bytes| busy.is_some_and(|busy| busy.can_start(batch, bytes));
         let (mut next, full_bytes) = (None, batch_bytes(members.plan));
         filled.end = loop {
             let resumed = self.within.is_some();
             let seen = bounds.log.version();
             let Some(transaction) = self.reader.peek()? else {
-                if ready.is_none() || is_ready() {
+                if busy.is_none() || is_ready() {
                     break End::Tail;
                 }
-                bounds.log.wait(seen, Duration::from_secs(1));
+                let can_start = can_start(&filled.batch, LEAST_HEAD_START_BYTES);
+                bounds.log.wait(seen, if can_start { QUIET } else { Duration::from_secs(1) });
+                if can_start && bounds.log.version() == seen {
+                    break End::Tail;
+                }
                 continue;
             };
             let position = transaction.commit.position;
@@ -131,7 +160,11 @@ impl Cursor {
                 break End::Within;
             }
             // A split transaction commits as soon as it ends, or a run of them would never commit.
-            if resumed || filled.batch.size_bytes() >= full_bytes || is_ready() {
+            if resumed
+                || filled.batch.size_bytes() >= full_bytes
+                || is_ready()
+                || can_start(&filled.batch, FULL_HEAD_START_BYTES)
+            {
                 break End::Full;
             }
         };

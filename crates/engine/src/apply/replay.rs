@@ -75,7 +75,7 @@ impl Session {
             let mapping = self.selector.mapping(&self.route.plan, &entry.source)?;
             Ok(Some((mapping, entry.position(self.checkpoint.position))))
         })?;
-        let counts = mend.write(&mut *self.writer)?;
+        let counts = mend.write(&mut **self.writer.lock())?;
         mend.inexact.iter().for_each(|(&table, why)| self.recopy(table, why));
         self.commit(Durability::Durable)?;
         let mut part = leg.part.lock();

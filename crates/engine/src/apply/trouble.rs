@@ -74,11 +74,11 @@ impl Trouble {
 
 impl Session {
     pub(super) fn recover(&mut self, halt: Halt) -> Result<()> {
-        let speculated = self.give_way();
+        let had_second = self.give_way() | self.head_starts.end(&self.writer);
         let trouble = match halt {
             // It may have waited for a lock of the transaction that has just given way.
-            Halt::Write(error) if speculated && error.kind() == ErrorKind::Transient => {
-                self.writer = self.route.plan.destination.writer()?;
+            Halt::Write(error) if had_second && error.kind() == ErrorKind::Transient => {
+                *self.writer.lock() = self.route.plan.destination.writer()?;
                 None
             }
             Halt::Error(error) | Halt::Write(error) => return Err(error),
@@ -118,7 +118,7 @@ impl Session {
     pub(super) fn abandon(&mut self) -> Result<()> {
         self.entries.roll_back();
         self.cursor = None;
-        self.writer.roll_back()
+        self.writer.lock().roll_back()
     }
 
     /// A table that an operator holds stays held, and is copied when it is released.

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::read::Filled;
 use super::trouble::{Halt, Trouble};
-use crate::batch::{Ordered, Place, Section};
+use crate::batch::{Ordered, Part, Place, Section};
 use crate::entry::Entries;
 use crate::fold::moves_key;
 use crate::mapping::{show_key, show_row, value_text};
@@ -57,7 +57,13 @@ impl Resolved {
     }
 }
 
-pub fn write(writer: &mut dyn Writer, plan: &Plan, entries: &Entries, filled: &Filled) -> Result<Vec<Resolved>, Halt> {
+pub fn write(
+    writer: &mut dyn Writer,
+    plan: &Plan,
+    entries: &Entries,
+    filled: &Filled,
+    part: Part<'_>,
+) -> Result<Vec<Resolved>, Halt> {
     if let (Some(origin), Some(outlet)) = (plan.stream_origin(), writer.outlet()) {
         return filled.batch.messages.send(outlet, origin).map(|()| Vec::new()).map_err(
             |(error, refused)| match refused {
@@ -67,7 +73,7 @@ pub fn write(writer: &mut dyn Writer, plan: &Plan, entries: &Entries, filled: &F
         );
     }
     let began = Instant::now();
-    let mut writing = Writing { writer, plan, filled, resolved: Vec::new() };
+    let mut writing = Writing { writer, plan, filled, part, resolved: Vec::new() };
     let overwrites = |section: &Section| {
         plan.settings.on_conflict == OnConflict::Overwrite && matches!(section, Section::Ordered(o) if !o.lenient)
     };
@@ -91,6 +97,7 @@ struct Writing<'a> {
     writer: &'a mut dyn Writer,
     plan: &'a Plan,
     filled: &'a Filled,
+    part: Part<'a>,
     resolved: Vec<Resolved>,
 }
 
@@ -100,8 +107,10 @@ impl Writing<'_> {
     }
 
     fn together(&mut self, sections: &[Section]) -> Result<(), Halt> {
-        let (owners, steps): (Vec<&Section>, Vec<Step<'_>>) =
-            sections.iter().flat_map(|section| section.steps().into_iter().map(move |step| (section, step))).unzip();
+        let (owners, steps): (Vec<&Section>, Vec<Step<'_>>) = sections
+            .iter()
+            .flat_map(|section| section.steps(self.part).into_iter().map(move |step| (section, step)))
+            .unzip();
         let misses = self.writer.write(&steps).map_err(|Failure { step, change, error }| match owners.get(step) {
             Some(Section::Fold(fold)) if error.kind() == ErrorKind::Data => self.unfold(vec![fold.table().id]),
             Some(Section::Ordered(ordered)) => self.failed(ordered, change, error),

@@ -44,10 +44,29 @@ impl Model {
         }
     }
 
+    fn write(&mut self, batch: &Batch, part: Part<'_>) {
+        for step in batch.steps(part) {
+            match step {
+                Step::Set { op, rows, .. } => {
+                    let key = |row: &Row<'_>| format!("{:?}", row.cell(0)).len();
+                    assert!(!self.keyed || rows.is_sorted_by_key(key), "9 sorts before 10");
+                    rows.into_iter().for_each(|row| self.apply(Change::new(op, row)));
+                }
+                Step::Each { changes, .. } => changes.into_iter().for_each(|change| self.apply(change)),
+                Step::Truncate(_) => self.rows.clear(),
+            }
+        }
+    }
+
     fn sorted(mut self) -> Vec<Values> {
         self.rows.sort();
         self.rows
     }
+}
+
+fn table(keyed: bool) -> Arc<Table> {
+    let column = Column { kind: Kind::Int { bytes: 4, unsigned: false }, ..Default::default() };
+    Arc::new(Table { columns: vec![column; 3], key: if keyed { vec![0] } else { vec![] }, ..Default::default() })
 }
 
 fn cells(values: &Values) -> impl Iterator<Item = Cell<'_>> {
@@ -93,10 +112,7 @@ proptest! {
         already_applied in 0..20usize,
         actions in prop::collection::vec((0..9u8, any::<usize>(), values(), 0..8u8, 0..40u8), 0..60),
     ) {
-        let column = Column { kind: Kind::Int { bytes: 4, unsigned: false }, ..Default::default() };
-        let key = if keyed { vec![0] } else { vec![] };
-        let table = Arc::new(Table { columns: vec![column; 3], key, ..Default::default() });
-        let mut source = Model { keyed, rows: vec![] };
+        let (table, mut source) = (table(keyed), Model { keyed, rows: vec![] });
         let (mut target, mut batch) = (source.clone(), Batch::default());
         for (n, (kind, pick, new, unsent, rare)) in actions.iter().enumerate() {
             if n == already_applied {
@@ -112,19 +128,60 @@ proptest! {
             }
         }
         batch.seal(&Plain);
-        for step in batch.sections().iter().flat_map(Section::steps) {
-            match step {
-                Step::Set { op, rows, .. } => {
-                    let key = |row: &Row<'_>| format!("{:?}", row.cell(0)).len();
-                    prop_assert!(!keyed || rows.is_sorted_by_key(key), "9 sorts before 10");
-                    rows.into_iter().for_each(|row| target.apply(Change::new(op, row)));
-                }
-                Step::Each { changes, .. } => changes.into_iter().for_each(|change| target.apply(change)),
-                Step::Truncate(_) => target.rows.clear(),
-            }
-        }
+        target.write(&batch, Part::Whole);
         prop_assert_eq!(target.sorted(), source.sorted());
     }
+
+    #[test]
+    fn an_early_part_can_go_before_the_batch_before(
+        keyed: bool,
+        lengths in [0..20usize, 0..8, 0..8],
+        actions in prop::collection::vec((0..9u8, any::<usize>(), values(), 0..8u8), 36),
+    ) {
+        let (table, mut source, mut actions) = (table(keyed), Model { keyed, rows: vec![] }, actions.iter());
+        let [(_, mut target), (earlier, _), (later, _)] = lengths.map(|length| {
+            let mut batch = Batch::default();
+            for (kind, pick, new, unsent) in actions.by_ref().take(length) {
+                let Some((op, row, old)) = legal(&source, *kind, *pick, new, *unsent) else { continue };
+                let change = Change { old: old.as_deref().map(Row), ..Change::new(op, Row(&row)) };
+                source.apply(change);
+                batch.add(&table, change, Place::default(), Manner::default());
+            }
+            batch.seal(&Plain);
+            (batch, source.clone())
+        });
+        let footprint = earlier.footprint(&later);
+        target.write(&later, Part::Early(&footprint));
+        target.write(&earlier, Part::Whole);
+        target.write(&later, Part::Rest(&footprint));
+        prop_assert_eq!(target.sorted(), source.sorted());
+    }
+}
+
+#[test]
+fn only_counted_changes_of_other_rows_go_early() {
+    let batch = |changes: &[(Op, &str, usize)]| {
+        let mut batch = Batch::default();
+        for &(op, key, bytes) in changes {
+            let row = encode(&vec![Some(key.into()), Some(vec![b'x'; bytes]), None], 0);
+            batch.add(&table(true), Change::new(op, Row(&row)), Place::default(), Manner::default());
+        }
+        batch
+    };
+    let earlier = batch(&[(Op::Insert, "1", 1), (Op::Insert, "2", 1)]);
+    let waiting =
+        [(Op::Update, "1", 1), (Op::Delete, "2", 1), (Op::Insert, "3", 1), (Op::Put, "4", 1), (Op::Erase, "5", 1)];
+    let mut later =
+        batch(&[&waiting[..], &[(Op::Delete, "6", 1), (Op::Update, "7", 1), (Op::Insert, "8", 2000)]].concat());
+    let footprint = earlier.footprint(&later);
+    let rows = later.steps(Part::Early(&footprint)).flat_map(|step| match step {
+        Step::Set { rows, .. } => rows,
+        _ => panic!("everything folds"),
+    });
+    assert_eq!(Vec::from_iter(rows.map(|row| row.cell(0))), [b"6", b"7", b"8"].map(|key| Cell::Value(key)));
+
+    later.truncate(vec![table(true)], Place::default());
+    assert_eq!((later.is_divisible(), later.early_bytes()), (false, 0));
 }
 
 #[test]
@@ -138,6 +195,7 @@ fn a_cascade_is_a_barrier_for_linked_tables() {
     batch.add(&parent, Change { cascades: true, ..Change::new(Op::Delete, Row(&row)) }, place, manner);
     batch.add(&child, Change::new(Op::Insert, Row(&row)), place, manner);
     assert!(matches!(batch.sections(), [Section::Fold(_), Section::Ordered(_), Section::Fold(_)]));
+    assert!(!batch.is_divisible());
 }
 
 #[test]
@@ -150,7 +208,7 @@ fn a_later_point_does_not_fold_away_a_merged_tables_insert() {
             let manner = Manner { merged, ..Default::default() };
             batch.add(&table, Change::new(op, Row(&row)), Place { position, ordinal: 0 }, manner);
         }
-        batch.sections().iter().flat_map(Section::steps).count()
+        batch.steps(Part::Whole).count()
     };
     assert_eq!([steps(true, 2), steps(true, 1), steps(false, 2)], [2, 0, 0]);
 }
@@ -180,11 +238,7 @@ fn a_reused_batch_gives_the_steps_of_a_fresh_one() {
             }
             _ => panic!("everything folds"),
         };
-        (
-            batch.sections().iter().flat_map(Section::steps).map(set).collect::<Vec<_>>(),
-            batch.size_bytes(),
-            batch.changes(),
-        )
+        (batch.steps(Part::Whole).map(set).collect::<Vec<_>>(), batch.size_bytes(), batch.changes())
     };
     // The table's definition may change from one batch to the next.
     for (key, count) in [(&[0][..], 3000), (&[0], 2), (&[1], 500), (&[], 500)] {

@@ -20,7 +20,7 @@ use super::report::Counts;
 use super::window::Run;
 use super::{Mode, show_time};
 use crate::apply::{referenced_columns, sets_off_cascade};
-use crate::batch::{Batch, Manner, Place, Section};
+use crate::batch::{Batch, Manner, Part, Place, Section};
 use crate::fold::moves_key;
 use crate::mapping::{Mapped, Mapping, Scratch};
 use crate::related;
@@ -281,8 +281,9 @@ impl<'a> Writing<'a> {
             Section::Truncate(tables, _) => tables[0].id,
         };
         let sections = batch.sections().iter();
-        let (tables, steps): (Vec<_>, Vec<_>) =
-            sections.flat_map(|section| section.steps().into_iter().map(move |step| (table(section), step))).unzip();
+        let (tables, steps): (Vec<_>, Vec<_>) = sections
+            .flat_map(|section| section.steps(Part::Whole).into_iter().map(move |step| (table(section), step)))
+            .unzip();
         let (step, error) = match self.writer.write(&steps).map(|misses| misses.first().copied()) {
             Ok(None) => return Ok(()),
             Ok(Some(miss)) => (miss.step, Error::data("a row to change is missing, and the log has only a part of it")),

@@ -83,6 +83,12 @@ impl Layout {
         self.relation.indexes.iter().filter_map(|index| Some(&self.columns[self.leading(index).next()?].name[..]))
     }
 
+    /// A column outside the key with which an index begins.
+    pub fn other_indexed_column(&self) -> Option<usize> {
+        let first = |index: &Btree| self.table.column(&index.keys.first()?.as_ref()?.column);
+        self.relation.indexes.iter().filter_map(first).find(|column| !self.lookup.contains(column))
+    }
+
     /// The column's equality operator, if it has one that we know.
     pub fn equals(&self, column: usize) -> Option<&str> {
         let attribute = &self.columns[column];

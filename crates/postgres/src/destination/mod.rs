@@ -89,6 +89,10 @@ impl Destination for PostgresDestination {
         true
     }
 
+    fn takes_head_starts(&self) -> bool {
+        true
+    }
+
     fn place(&self, table: &Table, renamed: bool) -> Result<Table> {
         self.spare.into_iter().try_fold(types::place(table, renamed)?, generations::set_aside)
     }

@@ -1,6 +1,7 @@
 //! Applies changes. A `write` is one round trip, BEGIN included, and the commit is one more.
 
 mod arrays;
+mod bands;
 mod pipeline;
 mod rows;
 mod sql;
@@ -180,5 +181,10 @@ impl Writer for PostgresWriter {
     fn set_impatient(&mut self, impatient: bool) -> Result<()> {
         let wait = if impatient { IMPATIENT_WAIT } else { "0" };
         self.pipeline.connection.execute(&format!("SET lock_timeout = '{wait}'")).map(drop)
+    }
+
+    fn is_in_the_way(&mut self) -> Result<bool> {
+        let sql = "SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
+        Ok(self.pipeline.connection.execute(sql)? > 0)
     }
 }

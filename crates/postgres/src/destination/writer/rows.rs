@@ -7,6 +7,7 @@ use bytes::BytesMut;
 
 use super::super::layout::{Layout, incomplete};
 use super::arrays::Arrays;
+use super::bands;
 use super::pipeline::{Pipeline, Plans, Purpose};
 use super::sql::{Action, Form, Source};
 use super::targets::{Estimates, LARGE_SET_ROWS};
@@ -52,7 +53,12 @@ impl TableWriter<'_> {
             }
             Op::Insert => self.copy(rows)?,
             Op::Update if layout.indexed => {
-                rows.chunks(GROUPED_ROWS).try_for_each(|rows| self.update_many(rows, source))?
+                let banded = bands::arrange(layout, rows);
+                banded
+                    .as_deref()
+                    .unwrap_or(rows)
+                    .chunks(GROUPED_ROWS)
+                    .try_for_each(|rows| self.update_many(rows, source))?
             }
             Op::Update => self.update_many(rows, source)?,
             Op::Delete | Op::Erase => {
