@@ -1,5 +1,7 @@
 //! A destination's settings for how and when changes are written: `commit`, `sessions`, `delay` and `read_only`.
 
+use rustix::process::Signal;
+
 use crate::lab::*;
 
 const LARGE: &str = "insert into big select g, repeat('x', 100) from generate_series(1, 20000) g";
@@ -10,7 +12,11 @@ const WRITING: &str = "select count(*) > 0 from pg_locks where relation = 'big':
 
 /// The source has a server of its own, since these tests leave transactions open.
 fn follow(settings: &str) -> (PgDatabase, PgDatabase, Replicator) {
-    let (source, target) = (Postgres::start(18, &[]).database(), Postgres::target(18));
+    follow_into(Postgres::target(18), settings)
+}
+
+fn follow_into(target: PgDatabase, settings: &str) -> (PgDatabase, PgDatabase, Replicator) {
+    let source = Postgres::start(18, &[]).database();
     source.script(
         "create table big (id int primary key, pad text); insert into big values (0, 'old');
          create table twins (n int); insert into twins values (1), (1);
@@ -83,6 +89,27 @@ fn immediate_survives_a_kill_while_the_transaction_is_open() {
     replicator.start();
     replicator.wait();
     open.run("insert into twins values (3); commit");
+    replicator.wait();
+    assert_same(&source, &target);
+}
+
+#[test]
+fn immediate_notices_a_target_that_comes_back_without_its_last_commit() {
+    let (source, target, replicator) = follow_into(Postgres::start(18, &[]).database(), "");
+    let backup = target.server.backup();
+    source.script("insert into small values (1)");
+    let mut open = open_large(&source, "select");
+    target.until(WRITING, "t");
+    target.until("table small", "1");
+    // Its next write fails while the transaction is still open, and only once the server is back.
+    target
+        .until("select count(*) from pg_stat_activity where state = 'active' and application_name like 'after%'", "0");
+    replicator.signal(Signal::STOP);
+    target.server.restore(&backup);
+    source.script("insert into small values (2)");
+    replicator.signal(Signal::CONT);
+    replicator.wait();
+    open.run("commit");
     replicator.wait();
     assert_same(&source, &target);
 }

@@ -1,5 +1,7 @@
 //! A second connection starts on the next batch while one is written. A user's lock keeps that one waiting here.
 
+use rustix::process::Signal;
+
 use crate::lab::*;
 
 /// The sessions that have written to `item` and not committed.
@@ -7,7 +9,7 @@ const WRITERS: &str = "from pg_stat_activity join pg_locks using (pid)
     where datname = current_database() and relation = 'item'::regclass and mode = 'RowExclusiveLock'";
 
 /// Enough for a head start. It shares the rows from 901 to 1100 with the batch before.
-const LATER: &str = "update item set n = n + 10, pad = repeat('y', 1000) where id > 900";
+const LATER: &str = "update item set n = n + 10, pad = repeat('y', 1000) where id between 901 and 7000";
 
 struct Stalled {
     source: PgDatabase,
@@ -16,15 +18,26 @@ struct Stalled {
     user: Box<dyn Session>,
 }
 
-/// Has apply wait at row 1, in a batch that updates the rows through 1100 and then does `more`.
 fn stall(at_target: &str, more: &str) -> Stalled {
-    let (source, target) = Postgres::pair(18);
+    let target = Postgres::target(18);
+    stall_in(&target.url(), target, |target| target.script(at_target), more)
+}
+
+/// Has apply commit row 7001, and then wait at row 1, in a batch that updates the rows through 1100 and does `more`.
+/// `url` leads to `target`, and `before` is done once that has the first copy.
+fn stall_in(url: &str, target: PgDatabase, before: impl FnOnce(&PgDatabase), more: &str) -> Stalled {
+    let source = Postgres::source(18);
     source.script(
         "create table item (id int primary key, n int, code int unique, pad text); create table other (n int);
          insert into item select g, 0, g from generate_series(0, 7000) g",
     );
-    let replicator = Replicator::between(&source, &target, "commit = 'delayed'").following();
-    target.script(at_target);
+    let from = source.url();
+    let settings =
+        format!("[sources.source]\nurl = {from:?}\n[destinations.target]\nurl = {url:?}\ncommit = 'delayed'");
+    let replicator = Replicator::configured(&settings).following();
+    before(&target);
+    source.script("insert into item values (7001, 0)");
+    target.until("select count(*) from item where id = 7001", "1");
     let mut user = target.session();
     user.run("begin; select from item where id = 1 for update");
     source.script(&format!("begin; update item set n = 1 where id between 1 and 1100; {more}; commit"));
@@ -33,21 +46,19 @@ fn stall(at_target: &str, more: &str) -> Stalled {
 }
 
 impl Stalled {
-    /// Commits `LATER` and `more`, and gives the transaction of the head start once that is in this state.
-    fn head_start(&self, more: &str, state: &str) -> String {
-        let earlier = self.target.value(&format!("select pid {WRITERS}"));
+    /// Commits `LATER` and `more`, and gives the transaction of the head start once that has done its part.
+    fn written(&self, more: &str) -> String {
         self.source.script(&format!("begin; {LATER}; {more}; commit"));
-        let second = format!("{WRITERS} and pid <> {earlier} and {state}");
-        let mut found = Vec::new();
-        self.replicator.until("a head start", || {
-            found = self.target.rows(&format!("select backend_xid {second} and backend_xid is not null"));
-            !found.is_empty()
-        });
-        found.remove(0)
+        let done = format!("{WRITERS} and query like '%pg_blocking_pids%'");
+        self.target.until(&format!("select count(*) {done}"), "1");
+        self.target.value(&format!("select backend_xid {done}"))
     }
 
-    fn written(&self, more: &str) -> String {
-        self.head_start(more, "query like '%pg_blocking_pids%'")
+    /// Commits `LATER`, and waits until a head start on it has been made and undone.
+    fn given_way(&self) {
+        self.source.script(&format!("begin; {LATER}; insert into other values (1); commit"));
+        let patient_again = "datname = current_database() and query = $$SET lock_timeout = '0'$$";
+        self.target.until(&format!("select count(*) from pg_stat_activity where {patient_again}"), "1");
     }
 
     fn ends_the_same(mut self) -> PgDatabase {
@@ -66,7 +77,10 @@ fn it_commits_after_the_batch_before_with_the_rows_that_had_to_wait() {
         stalled.written("update item set n = 5 where id = -1; insert into item values (-2, 0); delete from other");
     assert_eq!(stalled.target.number("select sum(n) from item"), 0);
     let target = stalled.ends_the_same();
-    assert_eq!(target.rows("select distinct xmin::text from item where id > 900 or id < 0"), [early.as_str()]);
+    assert_eq!(
+        target.rows("select distinct xmin::text from item where id between 901 and 7000 or id < 0"),
+        [early.as_str()]
+    );
     assert_ne!(target.value("select distinct xmin::text from item where id between 1 and 900"), early);
 }
 
@@ -101,10 +115,7 @@ fn it_gives_way_to_a_user_who_waits_for_it() {
 #[test]
 fn its_own_conflict_holds_the_table_after_the_batch_before() {
     let mut stalled = stall("delete from item where id = 5000", "select");
-    stalled.source.script(&format!("begin; {LATER}; insert into other values (1); commit"));
-    // The miss leaves the second connection open, with nothing of its work.
-    let rolled_back = "select count(*) from pg_stat_activity where datname = current_database() and query = 'ROLLBACK'";
-    stalled.target.until(rolled_back, "1");
+    stalled.given_way();
     stalled.user.run("rollback");
     stalled.replicator.until_state("item", "held-error");
     stalled.target.until("table other", "1");
@@ -112,14 +123,21 @@ fn its_own_conflict_holds_the_table_after_the_batch_before() {
 }
 
 #[test]
-fn it_is_undone_with_a_batch_that_it_waits_for() {
-    let earlier = "delete from item where id = 0; insert into other values (1)";
-    let mut stalled = stall("delete from item where id = 500", earlier);
-    stalled.head_start("update item set code = 0 where id = 5000", "wait_event_type = 'Lock'");
+fn it_gives_way_when_it_meets_a_lock() {
+    let mut stalled = stall("select", "select");
+    stalled.user.run("select from item where id = 5000 for update");
+    stalled.given_way();
+    stalled.ends_the_same();
+}
+
+#[test]
+fn it_is_undone_when_the_batch_before_fails() {
+    let mut stalled = stall("delete from item where id = 500", "insert into other values (1)");
+    stalled.written("select");
     stalled.user.run("rollback");
     stalled.replicator.until_state("item", "held-error");
     stalled.target.until("table other", "1");
-    assert_eq!(stalled.target.value("select min(id), sum(n), count(pad) from item"), "0|0|0");
+    assert_eq!(stalled.target.value("select sum(n), count(pad) from item"), "0|0");
 
     stalled.target.script("insert into item values (500, 0, 500)");
     stalled.replicator.ok(&["release", "item"]);
@@ -145,4 +163,33 @@ fn the_loss_of_its_connection_loses_nothing() {
     stalled.user.run("rollback");
     stalled.replicator.wait();
     assert_same(&stalled.source, &stalled.target);
+}
+
+#[test]
+fn a_target_that_comes_back_without_its_last_commit_gets_that_again() {
+    let (target, mut backup) = (Postgres::start(18, &[]).database(), None);
+    let stalled = stall_in(&target.url(), target, |target| backup = Some(target.server.backup()), "select");
+    stalled.written("select");
+    let Stalled { source, target, replicator, .. } = &stalled;
+    // It then hears of the crash only when the server is back.
+    replicator.signal(Signal::STOP);
+    target.server.restore(&backup.unwrap());
+    replicator.signal(Signal::CONT);
+    replicator.wait();
+    assert_same(source, target);
+}
+
+#[test]
+fn a_second_connection_that_reaches_another_server_is_not_used() {
+    let (target, mut promoted) = (Postgres::start(18, &[("log_statement", "all")]).database(), None);
+    let proxy = Proxy::to(target.server.port());
+    let promote = |target: &PgDatabase| promoted.insert(target.server.standby()).promote();
+    let stalled = stall_in(&target.url_via(&proxy), target, promote, "select");
+    let promoted = promoted.unwrap();
+    proxy.redirect(promoted.port());
+    stalled.source.script(LATER);
+    until("the other server to be asked", || promoted.log().contains("pg_postmaster_start_time"));
+    proxy.redirect(stalled.target.server.port());
+    let target = stalled.ends_the_same();
+    assert_eq!(target.on(&promoted).number("select count(pad) from item"), 0);
 }

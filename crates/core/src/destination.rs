@@ -56,6 +56,11 @@ pub trait Destination: Send + Sync {
 
     fn writer(&self) -> Result<Box<dyn Writer>>;
 
+    /// One whose commit will follow those of a writer that is open, so it should reach the server that was claimed.
+    fn second_writer(&self) -> Result<Box<dyn Writer>> {
+        self.writer()
+    }
+
     fn loader(&self) -> Result<Box<dyn Loader>>;
 
     /// For each table, whether it exists and has a row.
@@ -107,7 +112,7 @@ pub struct Unsettled {
 }
 
 /// A session. A transaction begins with the first call after the last commit or rollback.
-/// After any error the engine rolls back, and after a `Transient` one it drops the writer.
+/// After any error the engine rolls back. It drops a writer that cannot, and then claims the destination again.
 pub trait Writer: Send {
     /// For a stream, the outlet that flags whatever may have been sent before.
     fn outlet(&mut self) -> Option<&mut dyn Outlet> {
@@ -133,7 +138,7 @@ pub trait Writer: Send {
     fn roll_back(&mut self) -> Result<()>;
 
     /// While impatient, a statement that waits for a lock fails after a moment with a `Transient` error.
-    /// Called only between transactions, and only on a concurrent destination.
+    /// Called only on a concurrent destination, and only between transactions unless that takes head starts.
     fn set_impatient(&mut self, impatient: bool) -> Result<()>;
 
     /// Whether another session may be waiting for one of this transaction's locks.

@@ -11,6 +11,7 @@ use afterimage_core::{Change, Dialect, Op, Position, Row, Rows, Step, Table, Tab
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use self::parts::Ties;
 pub use self::parts::{Footprint, Part};
 use crate::fold::Fold;
 use crate::stream::Messages;
@@ -91,8 +92,7 @@ pub struct Batch {
     merged: Vec<u8>,
     size_bytes: usize,
     changes: u64,
-    has_barriers: bool,
-    early_bytes: usize,
+    ties: Ties,
     /// An earlier batch's folds, for their memory.
     spent: HashMap<TableId, Fold>,
 }
@@ -136,7 +136,7 @@ impl Batch {
 
     fn add_merged(&mut self, table: &Arc<Table>, change: Change<'_>, place: Place, manner: Manner) {
         if change.cascades {
-            self.has_barriers = true;
+            self.ties.has_barriers = true;
             for id in self.linked.drain(..) {
                 self.open.remove(&id);
             }
@@ -161,15 +161,14 @@ impl Batch {
                 if fold.add(change) {
                     let growth = fold.size_bytes() - before;
                     self.size_bytes += growth;
-                    if parts::may_go_early(change.op, !table.key.is_empty(), change.row.0.len()) {
-                        self.early_bytes += growth;
-                    }
+                    self.ties.folded(table, change.op, change.row, growth);
                     return;
                 }
                 at = None;
             }
         }
         let at = at.filter(|&at| matches!(self.sections[at], Section::Ordered(_))).unwrap_or_else(|| {
+            self.ties.tables.insert(table.id);
             let (rows, ops, places) = Default::default();
             let ordered = Ordered { table: table.clone(), lenient: manner.lenient, rows, ops, places };
             self.open_section(table.id, Section::Ordered(ordered), manner)
@@ -190,7 +189,7 @@ impl Batch {
             Op::Delete | Op::Erase if self.inserting.get(&table).is_some_and(|&first| first < point) => {
                 self.inserting.remove(&table);
                 self.open.remove(&table);
-                self.has_barriers = true;
+                self.ties.has_barriers = true;
             }
             _ => {}
         }
@@ -211,7 +210,7 @@ impl Batch {
             self.open.remove(&table.id);
         }
         self.changes += 1;
-        self.has_barriers = true;
+        self.ties.has_barriers = true;
         self.size_bytes += SECTION_BYTES;
         self.sections.push(Section::Truncate(tables, place));
     }
@@ -239,9 +238,10 @@ impl Section {
     /// Only a divisible batch has parts other than the whole.
     pub fn steps(&self, part: Part<'_>) -> Vec<Step<'_>> {
         match self {
-            Self::Fold(fold) => {
-                fold.sets(part.selects(fold)).map(|(op, rows)| Step::Set { table: fold.table(), op, rows }).collect()
-            }
+            Self::Fold(fold) => fold
+                .sets(|effect| part.includes(fold.table(), effect))
+                .map(|(op, rows)| Step::Set { table: fold.table(), op, rows })
+                .collect(),
             Self::Ordered(_) if matches!(part, Part::Early(_)) => Vec::new(),
             Self::Ordered(ordered) => vec![Step::Each { table: &ordered.table, changes: ordered.changes() }],
             Self::Truncate(tables, _) => vec![Step::Truncate(tables)],

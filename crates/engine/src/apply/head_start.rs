@@ -1,8 +1,8 @@
 //! A head start: while one batch is written, a second connection writes the part of the next that does not depend on it.
 //!
 //! The two still commit in order, so the destination shows only states that the source had. No database can see that
-//! the later one waits for the earlier through us, so it gives way to whatever waits for it. It also gives way at any
-//! error or miss. Its batch is then written whole, like any other.
+//! the later one waits for the earlier through us, so it gives way: to whatever waits for it, and at any lock
+//! wait, error or miss of its own. Its batch is then written whole, like any other.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -69,17 +69,18 @@ impl HeadStarts {
             tracing::debug!("a head start gave way: {}", error.cause());
             *gave_way_at.lock() = Some(Instant::now());
         };
-        let writer = match self.second.clone().map_or_else(|| destination.writer().map(share), Ok) {
+        let writer = match self.second.clone().map_or_else(|| destination.second_writer().map(share), Ok) {
             Ok(writer) => self.second.insert(writer).clone(),
             Err(error) => return give_way(error),
         };
         let (footprint, later, (go_on, told)) = (earlier.batch.footprint(&later.batch), later.clone(), channel());
         let head_start = std::thread::spawn(move || {
             let writer = &mut **writer.lock();
-            match write_early(writer, &later, &footprint, &told).map_err(give_way) {
-                Ok(()) => Ok(Some(footprint)),
-                Err(()) => writer.roll_back().map(|()| None),
+            let is_kept = write_early(writer, &later, &footprint, &told).map_err(give_way).is_ok();
+            if !is_kept {
+                writer.roll_back()?;
             }
+            writer.set_impatient(false).map(|()| is_kept.then_some(footprint))
         });
         self.waiting = Some((head_start, go_on));
     }
@@ -94,14 +95,13 @@ impl HeadStarts {
         BatchWriter { writer: writer.clone(), head_start }
     }
 
-    /// Closes the second connection. True if that undid a head start, and with it the earlier batch in `writer`.
-    pub fn end(&mut self, writer: &SharedWriter) -> bool {
+    /// Closes the second connection, and undoes a head start whose earlier batch has failed.
+    pub fn end(&mut self) {
         self.second = None;
-        let Some((head_start, go_on)) = self.waiting.take() else { return false };
-        // The head start may be waiting for that batch's locks. If the connection is lost, its next use says so.
-        drop((go_on, writer.lock().roll_back()));
-        drop(finish(head_start));
-        true
+        if let Some((head_start, go_on)) = self.waiting.take() {
+            drop(go_on);
+            drop(finish(head_start));
+        }
     }
 }
 
@@ -111,6 +111,7 @@ fn finish(head_start: HeadStart) -> Result<Option<Footprint>> {
 
 fn write_early(writer: &mut dyn Writer, later: &Filled, footprint: &Footprint, told: &Receiver<()>) -> Result<()> {
     let began = Instant::now();
+    writer.set_impatient(true)?;
     let steps = Vec::from_iter(later.batch.steps(Part::Early(footprint)));
     if !writer.write(&steps).map_err(|failure| failure.error)?.is_empty() {
         return Err(Error::data("it missed a row"));

@@ -54,9 +54,7 @@ impl Session {
             Lane::Main => self.cursor = Some(turn.cursor),
             Lane::CatchUp => self.selector.reset(),
         }
-        if result.is_ok() {
-            self.head_starts.end(&self.writer);
-        }
+        self.head_starts.end();
         match result {
             Ok(Some(busy)) => Ok(busy),
             Ok(None) => self.abandon().map(|()| true),

@@ -74,11 +74,12 @@ impl Trouble {
 
 impl Session {
     pub(super) fn recover(&mut self, halt: Halt) -> Result<()> {
-        let had_second = self.give_way() | self.head_starts.end(&self.writer);
+        let speculated = self.give_way();
         let trouble = match halt {
-            // It may have waited for a lock of the transaction that has just given way.
-            Halt::Write(error) if had_second && error.kind() == ErrorKind::Transient => {
-                *self.writer.lock() = self.route.plan.destination.writer()?;
+            // It may have waited for a lock of the transaction that has just given way. Only the same connection
+            // may go on: one that was lost may have taken the last lazy commits with it.
+            Halt::Write(error) if speculated && error.kind() == ErrorKind::Transient => {
+                self.writer.lock().roll_back().map_err(|_| error)?;
                 None
             }
             Halt::Error(error) | Halt::Write(error) => return Err(error),

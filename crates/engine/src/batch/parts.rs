@@ -2,19 +2,18 @@
 //!
 //! Writing the early part, the earlier batch and the rest, in this order, leaves the rows that the two batches would.
 
-use afterimage_core::{Op, TableId};
+use afterimage_core::{Op, Row, Table, TableId};
 use foldhash::{HashMap, HashSet};
 
 use super::{Batch, Section};
-use crate::fold::{Effect, Fold};
+use crate::fold::Effect;
 
 /// Two transactions that append smaller rows to one index leave its pages half empty, and gain little.
 const LARGE_ROW_BYTES: usize = 1 << 10;
 
 /// What has to wait for a batch.
-#[derive(Default)]
 pub struct Footprint {
-    /// Those with changes in source order, in either batch. Any other table is one fold in each.
+    /// Those that wait whole. Any other table is at most one fold in each of the two batches.
     tables: HashSet<TableId>,
     /// The hashes of the keys that it touches. A collision only makes a row wait.
     keys: HashMap<TableId, HashSet<u32>>,
@@ -28,61 +27,72 @@ pub enum Part<'a> {
     Rest(&'a Footprint),
 }
 
-/// `Put` and `Erase` wait since their rows are not counted, so a surprise would go unnoticed.
-pub(super) fn may_go_early(op: Op, is_keyed: bool, row_bytes: usize) -> bool {
-    match op {
-        Op::Update | Op::Delete => true,
-        Op::Insert => !is_keyed || row_bytes >= LARGE_ROW_BYTES,
-        Op::Put | Op::Erase => false,
+/// What a batch notes of its changes, to know how it can be divided.
+#[derive(Default)]
+pub(super) struct Ties {
+    /// A truncate, a cascade or a sync point ties its sections to their order.
+    pub has_barriers: bool,
+    /// These have changes in source order, or a `Put` or an `Erase`. Those are not counted, so it would go unnoticed
+    /// if one met an early row whose key differs only in its bytes.
+    pub tables: HashSet<TableId>,
+    early_bytes: usize,
+}
+
+impl Ties {
+    /// Notes a change that made its fold grow by so much.
+    #[inline]
+    pub fn folded(&mut self, table: &Table, op: Op, row: Row<'_>, growth: usize) {
+        if matches!(op, Op::Put | Op::Erase) {
+            self.tables.insert(table.id);
+        } else if is_worth_going_early(table, op, row) {
+            self.early_bytes += growth;
+        }
     }
 }
 
+fn is_worth_going_early(table: &Table, op: Op, row: Row<'_>) -> bool {
+    op != Op::Insert || table.key.is_empty() || row.0.len() >= LARGE_ROW_BYTES
+}
+
 impl Batch {
-    /// Whether no truncate, cascade or sync point ties its sections to their order.
     pub fn is_divisible(&self) -> bool {
-        !self.has_barriers
+        !self.ties.has_barriers
     }
 
     /// The most that its early part can be.
     pub fn early_bytes(&self) -> usize {
-        if self.is_divisible() { self.early_bytes } else { 0 }
+        if self.is_divisible() { self.ties.early_bytes } else { 0 }
     }
 
     /// What `later` has to keep clear of. Both are divisible.
     pub fn footprint(&self, later: &Self) -> Footprint {
-        let mut footprint = Footprint::default();
-        for section in self.sections.iter().chain(&later.sections) {
-            if let Section::Ordered(ordered) = section {
-                footprint.tables.insert(ordered.table.id);
+        let keys = |section: &Section| match section {
+            Section::Fold(fold) if later.open.contains_key(&fold.table().id) => {
+                Some((fold.table().id, fold.effects().map(Effect::hash).collect()))
             }
+            _ => None,
+        };
+        Footprint {
+            tables: &self.ties.tables | &later.ties.tables,
+            keys: self.sections.iter().filter_map(keys).collect(),
         }
-        for section in &self.sections {
-            if let Section::Fold(fold) = section
-                && later.open.contains_key(&fold.table().id)
-            {
-                footprint.keys.insert(fold.table().id, fold.effects().map(Effect::hash).collect());
-            }
-        }
-        footprint
+    }
+}
+
+impl Footprint {
+    fn lets_by(&self, table: &Table, effect: Effect<'_>) -> bool {
+        !self.tables.contains(&table.id)
+            && effect.ops().all(|op| is_worth_going_early(table, op, effect.row()))
+            && self.keys.get(&table.id).is_none_or(|keys| !keys.contains(&effect.hash()))
     }
 }
 
 impl Part<'_> {
-    /// Whether one of a fold's effects belongs to it.
-    pub(super) fn selects(self, fold: &Fold) -> impl Fn(Effect<'_>) -> bool {
-        let (id, is_keyed) = (fold.table().id, !fold.table().key.is_empty());
-        let (touched, is_early) = match self {
-            Self::Early(earlier) | Self::Rest(earlier) if !earlier.tables.contains(&id) => {
-                (Some(earlier.keys.get(&id)), matches!(self, Self::Early(_)))
-            }
-            _ => (None, matches!(self, Self::Early(_))),
-        };
-        move |effect| {
-            let is_free = touched.is_some_and(|touched| {
-                effect.ops().all(|op| may_go_early(op, is_keyed, effect.row().0.len()))
-                    && touched.is_none_or(|touched| !touched.contains(&effect.hash()))
-            });
-            is_free == is_early
+    pub(super) fn includes(self, table: &Table, effect: Effect<'_>) -> bool {
+        match self {
+            Self::Whole => true,
+            Self::Early(earlier) => earlier.lets_by(table, effect),
+            Self::Rest(earlier) => !earlier.lets_by(table, effect),
         }
     }
 }

@@ -169,16 +169,21 @@ fn only_counted_changes_of_other_rows_go_early() {
         batch
     };
     let earlier = batch(&[(Op::Insert, "1", 1), (Op::Insert, "2", 1)]);
-    let waiting =
-        [(Op::Update, "1", 1), (Op::Delete, "2", 1), (Op::Insert, "3", 1), (Op::Put, "4", 1), (Op::Erase, "5", 1)];
-    let mut later =
-        batch(&[&waiting[..], &[(Op::Delete, "6", 1), (Op::Update, "7", 1), (Op::Insert, "8", 2000)]].concat());
-    let footprint = earlier.footprint(&later);
-    let rows = later.steps(Part::Early(&footprint)).flat_map(|step| match step {
-        Step::Set { rows, .. } => rows,
-        _ => panic!("everything folds"),
-    });
-    assert_eq!(Vec::from_iter(rows.map(|row| row.cell(0))), [b"6", b"7", b"8"].map(|key| Cell::Value(key)));
+    let early_keys = |later: &Batch| {
+        let footprint = earlier.footprint(later);
+        let rows = later.steps(Part::Early(&footprint)).flat_map(|step| match step {
+            Step::Set { rows, .. } => rows,
+            _ => panic!("everything folds"),
+        });
+        String::from_iter(rows.map(|row| char::from(row.0[1])))
+    };
+    let waiting = [(Op::Update, "1", 1), (Op::Delete, "2", 1), (Op::Insert, "3", 1)];
+    let free = [(Op::Delete, "6", 1), (Op::Update, "7", 1), (Op::Insert, "8", 2000)];
+    let mut later = batch(&[waiting, free].concat());
+    assert_eq!(early_keys(&later), "678");
+    for uncounted in [Op::Put, Op::Erase] {
+        assert_eq!(early_keys(&batch(&[&free[..], &[(uncounted, "4", 1)]].concat())), "");
+    }
 
     later.truncate(vec![table(true)], Place::default());
     assert_eq!((later.is_divisible(), later.early_bytes()), (false, 0));

@@ -73,6 +73,7 @@ impl Control {
         connection.execute(&format!("{DURABLE}; COMMIT"))?;
         let token = literal(&token);
         let fence = Fence {
+            database: crate::catalog::database(connection)?,
             lazy: format!("UPDATE {claim} SET token = NULL WHERE token <> {token}"),
             durable: format!("UPDATE {claim} SET token = CASE WHEN token = {token} THEN token END"),
             put: format!("INSERT INTO {stored} VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = excluded.value"),
@@ -103,6 +104,8 @@ fn read_stored(connection: &mut Connection, table: &str) -> Result<Stored> {
 
 /// The statements with which one claim commits.
 pub(super) struct Fence {
+    /// The one that was claimed.
+    pub database: String,
     lazy: String,
     durable: String,
     pub put: String,

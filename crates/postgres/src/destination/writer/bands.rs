@@ -22,9 +22,10 @@ pub(super) fn arrange<'r>(layout: &Layout, rows: &[Row<'r>]) -> Option<Vec<Row<'
     (count > 1).then(|| deal(rows, column, matches!(layout.columns[column].kind(), Kind::Int { .. }), count))
 }
 
-/// How far apart the first key and the last are, if they are whole numbers.
+/// How far apart the first key and the last are, if each is one whole number.
 fn key_span(layout: &Layout, rows: &[Row<'_>]) -> Option<u64> {
-    let number = |row: &Row<'_>| match row.cell(*layout.table.key.first()?) {
+    let [key] = layout.table.key[..] else { return None };
+    let number = |row: &Row<'_>| match row.cell(key) {
         Cell::Value(text) => str::from_utf8(text).ok()?.parse::<i64>().ok(),
         Cell::Null | Cell::Unsent => None,
     };

@@ -9,7 +9,9 @@ mod targets;
 
 use std::sync::Arc;
 
-use afterimage_core::{Altered, Cell, Durability, Failure, Miss, Object, Result, Row, Rows, Step, Table, Writer};
+use afterimage_core::{
+    Altered, Cell, Durability, Error, Failure, Miss, Object, Result, Row, Rows, Step, Table, Writer,
+};
 
 use self::pipeline::{Pipeline, Plans, Purpose};
 use self::rows::TableWriter;
@@ -22,6 +24,7 @@ use super::session;
 use crate::client::{Config, Connection, ident, idents, literal, qualified};
 use crate::copy_text::parse_row;
 
+const PATIENT_WAIT: &str = "0";
 const IMPATIENT_WAIT: &str = "200ms";
 
 pub(super) struct PostgresWriter {
@@ -33,6 +36,7 @@ pub(super) struct PostgresWriter {
     form: Form,
     /// Counts this session's transactions.
     transaction: u64,
+    lock_timeout: &'static str,
 }
 
 impl PostgresWriter {
@@ -47,7 +51,14 @@ impl PostgresWriter {
             targets: Targets::default(),
             form: Form::default(),
             transaction: 0,
+            lock_timeout: PATIENT_WAIT,
         })
+    }
+
+    /// Another server, such as a promoted standby, can have the token and lack what was committed since the claim.
+    pub fn require_claimed_server(&mut self) -> Result<()> {
+        let is_same = crate::catalog::database(&mut self.pipeline.connection)? == self.fence.database;
+        if is_same { Ok(()) } else { Err(Error::transient("the destination's server has just changed")) }
     }
 
     fn forget(&mut self) -> Result<()> {
@@ -174,13 +185,14 @@ impl Writer for PostgresWriter {
 
     fn roll_back(&mut self) -> Result<()> {
         self.end_transaction();
-        self.pipeline.connection.execute("ROLLBACK")?;
+        // That alone would undo a change of patience within the transaction.
+        self.pipeline.connection.execute(&format!("ROLLBACK; SET lock_timeout = '{}'", self.lock_timeout))?;
         self.forget()
     }
 
     fn set_impatient(&mut self, impatient: bool) -> Result<()> {
-        let wait = if impatient { IMPATIENT_WAIT } else { "0" };
-        self.pipeline.connection.execute(&format!("SET lock_timeout = '{wait}'")).map(drop)
+        self.lock_timeout = if impatient { IMPATIENT_WAIT } else { PATIENT_WAIT };
+        self.pipeline.connection.execute(&format!("SET lock_timeout = '{}'", self.lock_timeout)).map(drop)
     }
 
     fn is_in_the_way(&mut self) -> Result<bool> {
