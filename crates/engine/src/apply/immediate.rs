@@ -4,17 +4,20 @@
 //! the two wait for each other through us, so both are impatient. On any doubt the open one gives way: it is rolled
 //! back, and applied after its commit like any other. No table is ever held for it.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
 use afterimage_core::{Position, Record, Result, Writer};
 use afterimage_log::{PartReader, PartsId};
 
 use super::Session;
 use super::lane::{Lane, Turn};
+use super::overlap::overlap;
 use super::read::{BATCH_BYTES, End, Filled};
 use super::select::{Members, Selector};
 use super::trouble::Halt;
 use super::write::write;
 use crate::batch::{Part, Place};
-use crate::copy;
 use crate::settings::CommitMode;
 
 /// A smaller transaction is applied sooner than a second connection is made.
@@ -108,12 +111,18 @@ impl Session {
             filled.batch.seal(members.plan.destination.dialect());
         }
         open.changes += filled.batch.changes();
-        let resolved = std::thread::scope(|scope| {
-            let writing = scope.spawn(|| write(&mut *open.writer, members.plan, members.entries, &filled, Part::Whole));
-            let read = read_parts(&mut open.parts, applied, &mut self.selector, members, &mut open.next);
-            read.and(copy::join(writing).ok())
-        })?;
-        resolved.is_empty().then_some(true)
+        let write = || write(&mut *open.writer, members.plan, members.entries, &filled, Part::Whole);
+        let (resolved, read) = overlap(&self.log, write, |ready| {
+            loop {
+                let (seen, is_ready) = (self.log.version(), ready.load(SeqCst));
+                read_parts(&mut open.parts, applied, &mut self.selector, members, &mut open.next)?;
+                if is_ready || open.next.end == End::Full {
+                    return Some(());
+                }
+                self.log.wait(seen, Duration::from_secs(1));
+            }
+        });
+        read.and(resolved.ok())?.is_empty().then_some(true)
     }
 
     /// The cursor is at the open transaction's commit: writes the rest, and commits it with the checkpoint.

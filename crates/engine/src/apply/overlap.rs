@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use afterimage_log::Log;
+
 use super::Session;
 use super::lane::Turn;
 use super::read::{Bounds, Busy, Filled, LEAST_HEAD_START_BYTES};
@@ -20,6 +22,21 @@ pub fn is_worth_overlap(batch: &Batch) -> bool {
     batch.changes() >= LEAST_CHANGES || batch.size_bytes() >= LEAST_BYTES
 }
 
+/// Runs both at once. When `write` ends, `read`'s flag is set and the log's readers are woken.
+pub fn overlap<W: Send, R>(log: &Log, write: impl FnOnce() -> W + Send, read: impl FnOnce(&AtomicBool) -> R) -> (W, R) {
+    let ready = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let writing = scope.spawn(|| {
+            let written = write();
+            ready.store(true, SeqCst);
+            log.wake();
+            written
+        });
+        let read = read(&ready);
+        (copy::join(writing), read)
+    })
+}
+
 impl Session {
     /// Writes `filled`, and meanwhile reads into `next`. That may get a head start if `filled` is alone in its
     /// transaction, and no other transaction of ours is open.
@@ -31,26 +48,18 @@ impl Session {
         next: Batch,
         is_alone: bool,
     ) -> (Result<Vec<Resolved>, Halt>, Result<Arc<Filled>, Halt>) {
-        let (plan, entries, ready) = (&self.route.plan, &self.entries, AtomicBool::new(false));
+        let (plan, entries) = (&self.route.plan, &self.entries);
         let members = Members { lane: turn.lane, entries, plan, behind: &turn.behind };
         let writer = self.head_starts.take_over(&mut self.writer);
         let has_room = is_alone && filled.batch.is_divisible() && self.head_starts.may_start(&*plan.destination);
-        std::thread::scope(|scope| {
-            let writing = scope.spawn(|| {
-                let resolved = writer.write(plan, entries, filled);
-                ready.store(true, SeqCst);
-                bounds.log.wake();
-                resolved
-            });
-            let busy = Busy { ready: &ready, has_room };
-            let next = turn.cursor.fill(next, &mut self.selector, members, bounds, Some(busy)).map(Arc::new);
-            if let Ok(next) = &next
-                && busy.can_start(&next.batch, LEAST_HEAD_START_BYTES)
-                && !ready.load(SeqCst)
-            {
-                self.head_starts.start(&*plan.destination, filled, next);
+        let read = |ready: &AtomicBool| {
+            let busy = Busy { ready, has_room };
+            let next = turn.cursor.fill(next, &mut self.selector, members, bounds, Some(busy)).map(Arc::new)?;
+            if busy.can_start(&next.batch, LEAST_HEAD_START_BYTES) && !ready.load(SeqCst) {
+                self.head_starts.start(&*plan.destination, filled, &next);
             }
-            (copy::join(writing), next)
-        })
+            Ok(next)
+        };
+        overlap(bounds.log, || writer.write(plan, entries, filled), read)
     }
 }
