@@ -22,10 +22,15 @@ pub fn follow(capture: &mut Capture<'_>) -> Result<()> {
     let (mut reported, mut measured, mut end) = (Instant::now(), None, None);
     let (began, first, mut is_spent) = (reported, capture.decoder.reached(), false);
     // One large commit can end a backlog, so this is asked anew between transactions.
-    let is_behind = |capture: &Capture<'_>, end: Option<Position>| {
-        end.is_some_and(|end| capture.pacer.should_leave_stream(capture.decoder.reached(), end))
+    let is_behind = |capture: &Capture<'_>, stream: &Stream, end: Option<Position>| {
+        let reached = capture.decoder.reached();
+        // A peek would decode a large transaction again, so it has to gain more than that.
+        let again_bytes = stream.after_large.map_or(0, |_| reached.0 - stream.before_large.0);
+        end.is_some_and(|end| capture.pacer.should_leave_stream(reached, Position(end.0.saturating_sub(again_bytes))))
     };
-    while !(capture.decoder.should_stop() || capture.decoder.is_idle() && (is_spent || is_behind(capture, end))) {
+    while !(capture.decoder.should_stop()
+        || capture.decoder.is_idle() && (is_spent || is_behind(capture, &stream, end)))
+    {
         // So that noticing a stop adds little even to a short run.
         let tick = || (began.elapsed() / 100).clamp(TICK / 25, TICK);
         let timeout =
@@ -78,6 +83,8 @@ struct Stream {
     unanswered_since: Option<Instant>,
     /// Where the reading stood at the first pause after a transaction that came in blocks, or `MAX` before that pause.
     after_large: Option<Position>,
+    /// Where it stood when that began.
+    before_large: Position,
 }
 
 impl Stream {
@@ -96,7 +103,7 @@ impl Stream {
         let options: Vec<_> = options.iter().map(|(name, value)| format!("{name} '{value}'")).collect();
         let (name, position, options) = (&site.name, capture.decoder.reached(), options.join(", "));
         connection.start_copy_both(&format!("START_REPLICATION SLOT {name} LOGICAL {position} ({options})"))?;
-        Ok(Self { connection, sent: None, unanswered_since: None, after_large: None })
+        Ok(Self { connection, sent: None, unanswered_since: None, after_large: None, before_large: position })
     }
 
     #[inline]
@@ -125,8 +132,8 @@ impl Stream {
             Some(b'w') => {
                 self.sent = Some(input.skip(16).and_then(Input::time).ok_or_else(unreadable)?);
                 capture.decoder.decode(&mut capture.parser, input.0)?;
-                if capture.decoder.is_in_block() {
-                    self.after_large = Some(Position::MAX);
+                if capture.decoder.is_in_block() && self.after_large.replace(Position::MAX).is_none() {
+                    self.before_large = capture.decoder.reached();
                 }
             }
             Some(b'k') => {
