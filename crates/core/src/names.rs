@@ -12,7 +12,7 @@ pub fn starts_with_replication(text: &str) -> bool {
     let is_within =
         |text: &str, last: u8| text.bytes().all(|byte| byte.is_ascii_digit() || (b'a'..=last).contains(&byte));
     match first.strip_prefix("replay").filter(|time| time.len() >= 10) {
-        Some(time) => is_within(time, b'f') && second.parse::<u64>().is_ok(),
+        Some(time) => is_within(time, b'f') && !second.is_empty() && second.bytes().all(|byte| byte.is_ascii_digit()),
         None => (first.len(), second.len()) == (10, 8) && is_within(first, b'z') && is_within(second, b'f'),
     }
 }
@@ -29,7 +29,15 @@ pub fn reserved_table(prefix: &str, table: &str) -> Option<Finding> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::LazyLock;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use regex::Regex;
+
     use super::*;
+
+    static WHOLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(&format!("^({REPLICATION_PATTERN})(_|$)")).unwrap());
 
     #[test]
     fn only_generated_names_are_a_replications() {
@@ -38,6 +46,15 @@ mod tests {
         }
         for name in ["", "app", "production_customer", "dcabuzwkra_5f19a4160", "replay_1", "replayed_1"] {
             assert!(!starts_with_replication(name), "{name}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+
+        #[test]
+        fn the_function_agrees_with_the_pattern(name in "(replay)?[a-g0-2]{4,11}_[+]?([a-g0-2]{7,9}|[0-2]{0,22})(_x)?") {
+            prop_assert_eq!(starts_with_replication(&name), WHOLE.is_match(&name));
         }
     }
 }
