@@ -109,7 +109,7 @@ impl Fold {
     pub fn reuse(mut self, table: Arc<Table>) -> Self {
         self.bytes.clear();
         self.nets.clear();
-        Self { bytes: self.bytes, nets: self.nets, ..Self::new(table) }
+        Self { bytes: self.bytes, nets: self.nets, index: HashTable::with_capacity(self.indexed), ..Self::new(table) }
     }
 
     pub fn table(&self) -> &Arc<Table> {

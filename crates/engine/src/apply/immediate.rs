@@ -17,7 +17,7 @@ use super::read::{BATCH_BYTES, End, Filled};
 use super::select::{Members, Selector};
 use super::trouble::Halt;
 use super::write::write;
-use crate::batch::{Part, Place};
+use crate::batch::{Batch, Part, Place};
 use crate::settings::CommitMode;
 
 /// A smaller transaction is applied sooner than a second connection is made.
@@ -39,6 +39,8 @@ struct Speculation {
     changes: u64,
     /// What was read while the last batch was written. It is sealed if it is full.
     next: Filled,
+    /// The last batch, for its memory.
+    spent: Batch,
 }
 
 impl Immediate {
@@ -81,8 +83,8 @@ impl Session {
             writer.set_impatient(true)?;
             self.writer.lock().set_impatient(true)?;
             let (parts, revision) = (self.log.follow(chosen.id)?, self.entries.revision());
-            self.immediate.open =
-                Some(Speculation { id: chosen.id, parts, writer, revision, changes: 0, next: Filled::default() });
+            let (next, spent) = Default::default();
+            self.immediate.open = Some(Speculation { id: chosen.id, parts, writer, revision, changes: 0, next, spent });
             return Ok(true);
         };
         match open.iter().find(|transaction| transaction.id == current.id) {
@@ -100,7 +102,7 @@ impl Session {
     fn write_parts(&mut self, applied: Position) -> Option<bool> {
         let open = self.immediate.open.as_mut().filter(|open| open.revision == self.entries.revision())?;
         let members = Members { lane: Lane::Main, entries: &self.entries, plan: &self.route.plan, behind: &[] };
-        let mut filled = std::mem::take(&mut open.next);
+        let (mut filled, spent) = (std::mem::take(&mut open.next), std::mem::take(&mut open.spent));
         if filled.end != End::Full {
             read_parts(&mut open.parts, applied, &mut self.selector, members, &mut filled)?;
         }
@@ -111,6 +113,7 @@ impl Session {
             filled.batch.seal(members.plan.destination.dialect());
         }
         open.changes += filled.batch.changes();
+        open.next.batch = spent.reuse();
         let write = || write(&mut *open.writer, members.plan, members.entries, &filled, Part::Whole);
         let (resolved, read) = overlap(&self.log, write, |ready| {
             loop {
@@ -122,6 +125,7 @@ impl Session {
                 self.log.wait(seen, Duration::from_secs(1));
             }
         });
+        open.spent = filled.batch;
         read.and(resolved.ok())?.is_empty().then_some(true)
     }
 

@@ -26,15 +26,15 @@ struct Chunk {
 
 /// Returns when the next read has to start from the slot itself.
 pub fn read(capture: &mut Capture<'_>, way: Way) -> Result<()> {
-    if capture.unacknowledged_bytes() > 0 && !capture.acknowledge(1)? {
+    if capture.unacknowledged_bytes() > 0 && !capture.acknowledge()? {
         return Ok(());
     }
     let mut session = open(capture)?;
     let is_worth_a_copy = capture.may_copy && way != Way::PeekRest;
     let copy = if is_worth_a_copy { slot::copy(capture.site, &mut session, &capture.site.name)? } else { None };
-    let (mut next, mut is_last) = (Some(Chunk::start(capture, session, copy, way)?), false);
+    let mut next = Some(Chunk::start(capture, session, copy, way)?);
     while let Some(mut chunk) = next.take() {
-        if capture.unacknowledged_bytes() > ACKNOWLEDGE_BYTES && !capture.acknowledge(1)? {
+        if capture.unacknowledged_bytes() > ACKNOWLEDGE_BYTES && !capture.leave_behind()? {
             return Ok(());
         }
         let is_whole = chunk.take(capture, &mut next)?;
@@ -43,12 +43,10 @@ pub fn read(capture: &mut Capture<'_>, way: Way) -> Result<()> {
         capture.pacer.peeked(chunk.upto, records);
         capture.decoder.sink.flush()?;
         capture.decoder.sweeper.check()?;
-        is_last = chunk.is_last;
         next = next.filter(|_| is_whole && capture.pacer.may_peek(capture.decoder.reached()));
     }
     if capture.unacknowledged_bytes() > 0 {
-        // A pass moves the restart point only over WAL that was acknowledged before it began.
-        capture.acknowledge(if is_last { 2 } else { 1 })?;
+        capture.leave_behind()?;
     }
     Ok(())
 }

@@ -92,7 +92,7 @@ impl Capture<'_> {
     }
 
     fn follow(&mut self) -> Result<()> {
-        if self.must_not_report() && self.confirmed < self.decoder.reached() && !self.acknowledge(2)? {
+        if self.must_not_report() && self.confirmed < self.decoder.reached() && !self.leave_behind()? {
             return Ok(());
         }
         let is_streaming = rollbacks::may_stream(self.site);
@@ -152,8 +152,23 @@ impl Capture<'_> {
     }
 
     /// Moves the slot to all that was read. False if it is time to stop, and the server is left to finish that.
-    pub fn acknowledge(&mut self, passes: usize) -> Result<bool> {
+    pub fn acknowledge(&mut self) -> Result<bool> {
         self.conclude()?;
+        self.advance(1)
+    }
+
+    /// The same for the slot's restart point too. A pass over the WAL moves that only as far as was acknowledged
+    /// before the pass began, and a walsender takes an acknowledgement without a pass.
+    pub fn leave_behind(&mut self) -> Result<bool> {
+        self.conclude()?;
+        if self.must_not_report() {
+            return self.advance(2);
+        }
+        let is_free = stream::acknowledge(self)? || self.wait_for_slot()?;
+        Ok(is_free && self.advance(1)?)
+    }
+
+    fn advance(&mut self, passes: usize) -> Result<bool> {
         let position = self.decoder.reached();
         self.session.queue_sql(&format!("SELECT {}", vec![slot::advance(self.site, position); passes].join(", ")))?;
         self.session.sync()?;

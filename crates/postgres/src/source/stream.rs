@@ -70,9 +70,12 @@ pub fn follow(capture: &mut Capture<'_>) -> Result<()> {
         }
     }
     capture.conclude()?;
-    stream.report(capture, false)?;
-    stream.end();
-    Ok(())
+    stream.end(capture).map(drop)
+}
+
+/// Starts a walsender only to tell it what the log has on disk. False if it may still have the slot.
+pub fn acknowledge(capture: &Capture<'_>) -> Result<bool> {
+    Stream::start(capture)?.end(capture)
 }
 
 struct Stream {
@@ -190,8 +193,9 @@ impl Stream {
         self.connection.send_copy(&[b"r", numbers.map(u64::to_be_bytes).as_flattened(), &[wants_reply.into()]].concat())
     }
 
-    /// Gives the server a moment to read the last report and let go of the slot. Without that, the next start does.
-    fn end(mut self) {
+    /// Gives the server a moment to read a last report and let go of the slot, and says whether it did.
+    fn end(mut self, capture: &Capture<'_>) -> Result<bool> {
+        self.report(capture, false)?;
         self.connection.queue_copy_done();
         let (start, mut replies) = (Instant::now(), 0);
         let mut is_open = self.connection.flush().is_ok();
@@ -201,5 +205,6 @@ impl Stream {
             is_open = received.is_ok();
             replies += u32::from(matches!(received, Ok(Received::Done)));
         }
+        Ok(replies == 2)
     }
 }
