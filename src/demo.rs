@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use afterimage_core::{Error, Result};
+use afterimage_core::{Error, Result, joined};
 use afterimage_engine::{Engine, Scope, State, VerifyOptions, VerifyProgress, VerifyReport};
 use indicatif::HumanCount;
 use rand::Rng;
@@ -62,7 +62,7 @@ pub fn run(seconds: u32, dashboard: Option<Dashboard>) -> Result<VerifyReport> {
             let trading = scope.spawn(|| trade(&mut connection, &shop));
             let watched = watch(engine, &shop, seconds);
             shop.closed.store(true, Relaxed);
-            trading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(failed).and(watched)
+            joined(trading.join()).map_err(failed).and(watched)
         })?;
         // Whatever was paused or held from the dashboard has to catch up first.
         engine.resume("target")?;

@@ -31,10 +31,7 @@ fn stall_in(url: &str, target: PgDatabase, before: impl FnOnce(&PgDatabase), mor
         "create table item (id int primary key, n int, code int unique, pad text); create table other (n int);
          insert into item select g, 0, g from generate_series(0, 7000) g",
     );
-    let from = source.url();
-    let settings =
-        format!("[sources.source]\nurl = {from:?}\n[destinations.target]\nurl = {url:?}\ncommit = 'delayed'");
-    let replicator = Replicator::configured(&settings).following();
+    let replicator = Replicator::configured(&Replicator::config(&source.url(), url, "commit = 'delayed'")).following();
     before(&target);
     source.script("insert into item values (7001, 0)");
     target.until("select count(*) from item where id = 7001", "1");
@@ -180,16 +177,19 @@ fn a_target_that_comes_back_without_its_last_commit_gets_that_again() {
 }
 
 #[test]
-fn a_second_connection_that_reaches_another_server_is_not_used() {
-    let (target, mut promoted) = (Postgres::start(18, &[("log_statement", "all")]).database(), None);
+fn it_does_not_commit_on_a_server_that_lacks_the_batch_before() {
+    let (target, mut promoted) = (Postgres::start(18, &[]).database(), None);
     let proxy = Proxy::to(target.server.port());
     let promote = |target: &PgDatabase| promoted.insert(target.server.standby()).promote();
-    let stalled = stall_in(&target.url_via(&proxy), target, promote, "select");
+    let mut stalled = stall_in(&target.url_via(&proxy), target, promote, "select");
     let promoted = promoted.unwrap();
     proxy.redirect(promoted.port());
     stalled.source.script(LATER);
-    until("the other server to be asked", || promoted.log().contains("pg_postmaster_start_time"));
+    let other = stalled.target.on(&promoted);
+    other.until(&format!("select count(*) {WRITERS} and query like '%pg_blocking_pids%'"), "1");
     proxy.redirect(stalled.target.server.port());
-    let target = stalled.ends_the_same();
-    assert_eq!(target.on(&promoted).number("select count(pad) from item"), 0);
+    stalled.user.run("rollback");
+    stalled.replicator.wait();
+    assert_same(&stalled.source, &stalled.target);
+    assert_eq!(other.number("select count(pad) from item"), 0);
 }

@@ -29,6 +29,7 @@ mod postgres_source;
 mod postgres_target;
 mod promotion;
 mod replay;
+mod restores;
 mod retention;
 mod schema;
 mod schema_random;

@@ -56,11 +56,6 @@ pub trait Destination: Send + Sync {
 
     fn writer(&self) -> Result<Box<dyn Writer>>;
 
-    /// One whose commit will follow those of a writer that is open, so it should reach the server that was claimed.
-    fn second_writer(&self) -> Result<Box<dyn Writer>> {
-        self.writer()
-    }
-
     fn loader(&self) -> Result<Box<dyn Loader>>;
 
     /// For each table, whether it exists and has a row.
@@ -132,10 +127,19 @@ pub trait Writer: Send {
     /// and leaves the transaction usable.
     fn define(&mut self, object: &Object) -> Result<()>;
 
-    /// Stores values (`None` removes one), checks the fence and commits, all as one.
-    fn commit(&mut self, store: &[(String, Option<String>)], durability: Durability) -> Result<()>;
+    /// Stores values (`None` removes one), checks the fence and commits, all as one. If the fence is passed and the
+    /// key in `after` lacks that value, it fails with [`went_back`].
+    fn commit(
+        &mut self,
+        after: Option<(&str, &str)>,
+        store: &[(String, Option<String>)],
+        durability: Durability,
+    ) -> Result<()>;
 
     fn roll_back(&mut self) -> Result<()>;
+
+    /// Between transactions: fails if the connection is lost. It writes nothing.
+    fn ping(&mut self) -> Result<()>;
 
     /// While impatient, a statement that waits for a lock fails after a moment with a `Transient` error.
     /// Called only on a concurrent destination, and only between transactions unless that takes head starts.
@@ -145,6 +149,11 @@ pub trait Writer: Send {
     fn is_in_the_way(&mut self) -> Result<bool> {
         Ok(true)
     }
+}
+
+/// The fence cannot tell this, since a backup or a standby has the claim too.
+pub fn went_back() -> Error {
+    Error::transient("it no longer has the checkpoint that was last committed, so it was restored or replaced")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,6 +18,7 @@ mod selection;
 mod source;
 mod stream;
 mod table;
+mod thread;
 mod value;
 pub mod wire;
 
@@ -25,7 +26,7 @@ pub use cascade::Cascades;
 pub use change::{Alter, Change, Object, Op, Record, RowsAfter};
 pub use cutover::{Counter, Estate, Heir, Writes};
 pub use destination::{
-    Altered, Destination, Durability, Failure, LoadMode, Loader, Miss, Step, Stored, Unsettled, Writer,
+    Altered, Destination, Durability, Failure, LoadMode, Loader, Miss, Step, Stored, Unsettled, Writer, went_back,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use failpoint::failpoint;
@@ -39,4 +40,5 @@ pub use selection::{Glob, Rule, Selection};
 pub use source::{Chunk, Part, Resume, Scanner, Schema, Sink, Snapshot, Source};
 pub use stream::{Event, Message, Order, Origin, Outlet, Refusal, Stream};
 pub use table::{Action, Column, ForeignKey, Index, Table, TableId, TableName};
+pub use thread::joined;
 pub use value::{Dialect, Kind, Value};

@@ -228,15 +228,15 @@ impl Batch {
     pub fn sections(&self) -> &[Section] {
         &self.sections
     }
+}
 
-    pub fn steps(&self, part: Part<'_>) -> impl Iterator<Item = Step<'_>> {
-        self.sections.iter().flat_map(move |section| section.steps(part))
-    }
+/// Each with the section that it is of. Only a divisible batch has parts other than the whole.
+pub fn steps<'a>(sections: &'a [Section], part: Part<'_>) -> impl Iterator<Item = (&'a Section, Step<'a>)> {
+    sections.iter().flat_map(move |section| section.steps(part).into_iter().map(move |step| (section, step)))
 }
 
 impl Section {
-    /// Only a divisible batch has parts other than the whole.
-    pub fn steps(&self, part: Part<'_>) -> Vec<Step<'_>> {
+    fn steps(&self, part: Part<'_>) -> Vec<Step<'_>> {
         match self {
             Self::Fold(fold) => fold
                 .sets(|effect| part.includes(fold.table(), effect))

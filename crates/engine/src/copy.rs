@@ -7,7 +7,7 @@ use std::thread::ScopedJoinHandle;
 
 use afterimage_core::{
     Chunk, Destination, Error, ErrorKind, LoadMode, Loader, Origin, Part, Position, Result, Rows, Scanner, Snapshot,
-    Table, Writer,
+    Table, Writer, joined,
 };
 
 use crate::entry::Method;
@@ -38,7 +38,7 @@ pub fn workers() -> usize {
 }
 
 pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    joined(thread.join())
 }
 
 /// Shares the items out among threads, each with a state of its own. The first error ends it.

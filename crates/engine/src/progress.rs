@@ -1,6 +1,6 @@
 //! What the threads publish, and how they wait for one another.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
@@ -117,6 +117,8 @@ pub struct Board {
     /// Empty until the destination has answered.
     pub sessions: Vec<SessionProgress>,
     pub inboxes: Vec<Sender<Request>>,
+    /// The sessions that owe a commit, as proof that the destination still has their last one.
+    pub doubted: BTreeSet<usize>,
     pub tables: BTreeMap<TableId, Entry>,
     /// Each table's session. Whichever session meets a new table first decides for all.
     pub owners: HashMap<TableId, usize>,
@@ -150,6 +152,10 @@ impl Board {
 
     pub fn confirmed(&self) -> Option<Position> {
         self.sessions.iter().map(|session| session.confirmed).min().flatten()
+    }
+
+    pub fn has_proved(&self, position: Position) -> bool {
+        self.confirmed() >= Some(position) && self.doubted.is_empty()
     }
 
     /// All of the log, until the destination has said otherwise.

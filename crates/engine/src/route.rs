@@ -172,6 +172,15 @@ impl Route {
         self.feed.wake_readers();
     }
 
+    /// With nothing to apply, a session would not notice that the destination was restored.
+    pub fn doubt(&self) {
+        if !self.is_paused() && self.plan.relay().is_none() {
+            let mut board = self.board.lock();
+            board.doubted = (0..board.sessions.len()).collect();
+        }
+        self.feed.wake_readers();
+    }
+
     pub fn is_interrupted(&self) -> bool {
         self.restarting.load(SeqCst) || self.halting.load(SeqCst) || self.is_over()
     }

@@ -49,7 +49,7 @@ pub fn sessions(route: &Arc<Route>) -> Result<Vec<Session>> {
     store.extend(sessions.map(|n| (Checkpoint::key(n), dealt.get(n).map(entry::encode))));
     // What was read may be a lazy commit. The log is trimmed by it, so it has to be durable.
     let mut writer = destination.writer()?;
-    writer.commit(&store, Durability::Durable)?;
+    writer.commit(None, &store, Durability::Durable)?;
     if route.remembered().is_none_or(|remembered| remembered > first.position) {
         route.note_durable(first.position, true)?;
     }
@@ -61,6 +61,7 @@ pub fn sessions(route: &Arc<Route>) -> Result<Vec<Session>> {
     board.sessions =
         dealt.iter().map(|c| SessionProgress { applied: c.position, time: c.time, ..Default::default() }).collect();
     board.inboxes = inboxes;
+    board.doubted.clear();
     board.copies.clear();
     drop(board);
 

@@ -53,11 +53,16 @@ impl Database {
         self.path.exists()
     }
 
+    /// Of the file that has the path now.
+    pub fn file_numbers(&self) -> Option<(u64, u64)> {
+        self.path.metadata().ok().map(|file| (file.dev(), file.ino()))
+    }
+
     /// The same by whatever links the file is reached. `None` if there is no file.
     pub fn file_identity(&self) -> Option<String> {
         // Two hosts that were made from one image can give a sender's file and a receiver's the same numbers.
         let host = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        self.path.metadata().ok().map(|file| format!("{}/{}/{}", host.trim(), file.dev(), file.ino()))
+        self.file_numbers().map(|(device, inode)| format!("{}/{device}/{inode}", host.trim()))
     }
 
     /// Opens a file that has to exist.

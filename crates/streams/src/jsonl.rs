@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
-use afterimage_core::{Error, Refusal, Result};
+use afterimage_core::{Error, Refusal, Result, joined};
 use rustix::fs::{Advice, fadvise};
 
 use crate::address::Address;
@@ -169,9 +169,7 @@ impl Lines {
     }
 
     fn end_early_sync(&mut self) -> io::Result<()> {
-        self.early_sync
-            .take()
-            .map_or(Ok(()), |sync| sync.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        self.early_sync.take().map_or(Ok(()), |sync| joined(sync.join()))
     }
 
     /// A last line that is not one of ours is ended, not cut off.

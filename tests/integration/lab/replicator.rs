@@ -70,6 +70,11 @@ impl Replicator {
         replicator
     }
 
+    /// The configuration of `configure_between`, from two addresses.
+    pub fn config(source: &str, target: &str, more: &str) -> String {
+        format!("[sources.source]\nurl = {source:?}\n[destinations.target]\nurl = {target:?}\n{more}\n")
+    }
+
     /// `afterimage run` with the configuration of `configure_between`.
     pub fn between(source: &dyn Database, target: &dyn Database, more: &str) -> Replicator {
         let replicator = Replicator::idle();
@@ -105,10 +110,7 @@ impl Replicator {
 
     /// One source named `source` and one destination named `target`. `more` continues the destination's section.
     pub fn configure_between(&self, source: &dyn Database, target: &dyn Database, more: &str) {
-        let (source, target) = (source.url(), target.url());
-        self.configure(&format!(
-            "[sources.source]\nurl = {source:?}\n[destinations.target]\nurl = {target:?}\n{more}\n"
-        ));
+        self.configure(&Self::config(&source.url(), &target.url(), more));
     }
 
     /// The working folder, which is also the home folder.

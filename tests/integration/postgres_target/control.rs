@@ -10,8 +10,8 @@ fn store(key: &str, value: Option<&str>) -> (String, Option<String>) {
 fn a_new_claim_fences_the_old_one_out() {
     let target = Target::new(18, "create table t (k int primary key)");
     let (table, mut writer, mut idle) = (target.table("t", &[0]), target.writer(), target.writer());
-    writer.commit(&[store("a", Some("1")), store("b", Some("2"))], Durability::Lazy).unwrap();
-    writer.commit(&[store("a", Some("it's 3")), store("b", None)], Durability::Durable).unwrap();
+    writer.commit(None, &[store("a", Some("1")), store("b", Some("2"))], Durability::Lazy).unwrap();
+    writer.commit(None, &[store("a", Some("it's 3")), store("b", None)], Durability::Durable).unwrap();
     let mut loader = target.destination.loader().unwrap();
     loader.start(None, &table, LoadMode::Append).unwrap();
     loader.load(Chunk::Rows(&rows(["1"]))).unwrap();
@@ -22,9 +22,11 @@ fn a_new_claim_fences_the_old_one_out() {
     assert_eq!(neighbour.claim().unwrap(), Stored::new());
     let expected = Stored::from([("a".into(), "it's 3".into())]);
     assert_eq!(second.claim().unwrap(), expected);
-    for refused in
-        [writer.commit(&[store("a", None)], Durability::Lazy), idle.commit(&[], Durability::Durable), loader.commit()]
-    {
+    for refused in [
+        writer.commit(None, &[store("a", None)], Durability::Lazy),
+        idle.commit(None, &[], Durability::Durable),
+        loader.commit(),
+    ] {
         let error = refused.unwrap_err();
         assert!(error.kind() == ErrorKind::Fatal && error.cause().contains("another instance"), "{error}");
     }
@@ -33,8 +35,8 @@ fn a_new_claim_fences_the_old_one_out() {
     let mut last = second.writer().unwrap();
     second.teardown().unwrap();
     second.teardown().unwrap();
-    assert_eq!(last.commit(&[], Durability::Lazy).unwrap_err().kind(), ErrorKind::Fatal);
-    neighbour.writer().unwrap().commit(&[], Durability::Lazy).unwrap();
+    assert_eq!(last.commit(None, &[], Durability::Lazy).unwrap_err().kind(), ErrorKind::Fatal);
+    neighbour.writer().unwrap().commit(None, &[], Durability::Lazy).unwrap();
 }
 
 #[test]
@@ -42,10 +44,10 @@ fn a_durable_commit_carries_the_lazy_ones_through_a_crash() {
     let server = Postgres::start(18, &[("synchronous_commit", "off"), ("wal_writer_delay", "10s")]);
     let target = Target::on(server.database(), "");
     let mut writer = target.writer();
-    writer.commit(&[store("a", Some("1"))], Durability::Lazy).unwrap();
-    writer.commit(&[], Durability::Durable).unwrap();
+    writer.commit(None, &[store("a", Some("1"))], Durability::Lazy).unwrap();
+    writer.commit(None, &[], Durability::Durable).unwrap();
     server.crash();
-    assert_eq!(writer.commit(&[], Durability::Lazy).unwrap_err().kind(), ErrorKind::Transient);
+    assert_eq!(writer.commit(None, &[], Durability::Lazy).unwrap_err().kind(), ErrorKind::Transient);
     server.boot();
     assert_eq!(target.destination.claim().unwrap()["a"], "1");
 }
@@ -93,6 +95,6 @@ fn the_statements_that_check_prints_mend_the_target() {
         found.iter().for_each(|finding| database.script(finding.remedy.as_ref().unwrap()));
         assert!(faults().is_empty(), "{:?}", faults());
         destination.claim().unwrap();
-        destination.writer().unwrap().commit(&[store("a", Some("1"))], Durability::Durable).unwrap();
+        destination.writer().unwrap().commit(None, &[store("a", Some("1"))], Durability::Durable).unwrap();
     }
 }

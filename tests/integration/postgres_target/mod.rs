@@ -70,5 +70,5 @@ fn set<'a>(table: &'a Arc<Table>, op: Op, rows: &'a Rows) -> Step<'a> {
 #[track_caller]
 fn apply(writer: &mut dyn Writer, steps: &[Step<'_>]) {
     assert_eq!(writer.write(steps).unwrap(), []);
-    writer.commit(&[], Durability::Lazy).unwrap();
+    writer.commit(None, &[], Durability::Lazy).unwrap();
 }

@@ -114,7 +114,7 @@ fn misses_and_failures_name_their_change() {
     let ops = [Op::Insert, Op::Insert, Op::Update, Op::Erase, Op::Delete];
     let missed = each(&mut *writer, &ops, &["1|x", "2|b", "3|c", "3|?", "3|?"]).unwrap();
     assert_eq!(missed, [0, 2, 4].map(|change| Miss { step: 1, change: Some(change) }));
-    writer.commit(&[], Durability::Lazy).unwrap();
+    writer.commit(None, &[], Durability::Lazy).unwrap();
 
     for bad in ["4|a", "four|d", "4|?"] {
         let failure = each(&mut *writer, &[Op::Insert; 3], &["3|c", bad, "5|e"]).unwrap_err();

@@ -4,6 +4,7 @@
 //! `AFTERIMAGE_TORTURE=1800` goes on with one seed after another for that many seconds. `AFTERIMAGE_SEED` is the first.
 
 mod faults;
+mod head_start;
 mod side;
 mod work;
 
@@ -40,6 +41,7 @@ enum Step {
     Strand,
     Freeze,
     FullDisk,
+    HeadStart,
 }
 
 /// How often each step comes in a round.
@@ -60,6 +62,7 @@ const ROUND: &[(Step, usize)] = &[
     (Step::Strand, 1),
     (Step::Freeze, 1),
     (Step::FullDisk, 1),
+    (Step::HeadStart, 2),
 ];
 
 /// What a replication has besides its source and its target.
@@ -86,6 +89,8 @@ struct Run<'a> {
     replicator: &'a Replicator,
     random: StdRng,
     steps: u32,
+    /// How many were seen.
+    head_starts: u32,
     /// The bank's tables are left active and in one session, so the target owes whole transactions of them.
     is_audited: bool,
     story: &'a Story,
@@ -160,6 +165,7 @@ impl Run<'_> {
             Step::Strand => self.strand(),
             Step::Freeze => self.freeze(),
             Step::FullDisk => self.fill_disk(),
+            Step::HeadStart => self.fail_in_head_start(),
         }
         self.load.advance(self.random.random_range(0..10));
     }
@@ -247,18 +253,35 @@ fn run(source: &Side, target: &Side, extra: Extra, seed: u64) {
     let (story, replicator) = (Story::default(), Replicator::idle());
     story.0.lock().unwrap().push(format!("AFTERIMAGE_SEED={seed}"));
     work::create_tables(&*source.database);
+    head_start::create_table(source, target);
     if extra == Extra::Green {
         source.database.script(work::GREEN);
     }
     Traffic::beside(source, target, |traffic, load| {
         let (replicator, story, random) = (&replicator, &story, StdRng::seed_from_u64(seed));
-        let mut run =
-            Run { extra, source, target, traffic, load, replicator, random, steps: 0, is_audited: true, story };
+        let mut run = Run {
+            extra,
+            source,
+            target,
+            traffic,
+            load,
+            replicator,
+            random,
+            steps: 0,
+            head_starts: 0,
+            is_audited: true,
+            story,
+        };
         run.configure();
         run.die_in_first_copy();
         run.round();
         run.is_audited = false;
         run.round();
+        eprintln!(
+            "{}: seed {seed} passed, with {} head starts",
+            std::thread::current().name().unwrap_or_default(),
+            run.head_starts
+        );
     });
     replicator.stop();
 }
@@ -267,7 +290,6 @@ fn torture(source: Server, target: Server, extra: Extra, first_seed: u64) {
     let (start, length) = (Instant::now(), Duration::from_secs(setting("AFTERIMAGE_TORTURE").unwrap_or(0)));
     for seed in setting("AFTERIMAGE_SEED").unwrap_or(first_seed).. {
         run(&Side::on(&source), &Side::on(&target), extra, seed);
-        eprintln!("{}: seed {seed} passed", std::thread::current().name().unwrap_or_default());
         if start.elapsed() >= length {
             break;
         }

@@ -9,13 +9,13 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use afterimage_core::{Destination, Error, Result, Writer};
+use afterimage_core::{Destination, Error, Result, Writer, joined};
 use parking_lot::Mutex;
 
 use super::read::Filled;
 use super::trouble::Halt;
 use super::write::{Resolved, write};
-use crate::batch::{Footprint, Part};
+use crate::batch::{Footprint, Part, steps};
 use crate::entry::Entries;
 use crate::plan::Plan;
 
@@ -52,7 +52,7 @@ pub struct BatchWriter {
 impl BatchWriter {
     /// Writes whatever the head start has not.
     pub fn write(self, plan: &Plan, entries: &Entries, filled: &Filled) -> Result<Vec<Resolved>, Halt> {
-        let footprint = self.head_start.map_or(Ok(None), finish)?;
+        let footprint = self.head_start.map_or(Ok(None), |head_start| joined(head_start.join()))?;
         write(&mut **self.writer.lock(), plan, entries, filled, footprint.as_ref().map_or(Part::Whole, Part::Rest))
     }
 }
@@ -64,16 +64,20 @@ impl HeadStarts {
 
     /// `earlier` is being written, and is all that its transaction writes. Both batches are divisible.
     pub fn start(&mut self, destination: &dyn Destination, earlier: &Filled, later: &Arc<Filled>) {
+        let footprint = earlier.batch.footprint(&later.batch);
+        if !footprint.lets_any_by(&later.batch) {
+            return;
+        }
         let gave_way_at = self.gave_way_at.clone();
         let give_way = move |error: Error| {
             tracing::debug!("a head start gave way: {}", error.cause());
             *gave_way_at.lock() = Some(Instant::now());
         };
-        let writer = match self.second.clone().map_or_else(|| destination.second_writer().map(share), Ok) {
+        let writer = match self.second.clone().map_or_else(|| destination.writer().map(share), Ok) {
             Ok(writer) => self.second.insert(writer).clone(),
             Err(error) => return give_way(error),
         };
-        let (footprint, later, (go_on, told)) = (earlier.batch.footprint(&later.batch), later.clone(), channel());
+        let (later, (go_on, told)) = (later.clone(), channel());
         let head_start = std::thread::spawn(move || {
             let writer = &mut **writer.lock();
             let is_kept = write_early(writer, &later, &footprint, &told).map_err(give_way).is_ok();
@@ -100,19 +104,15 @@ impl HeadStarts {
         self.second = None;
         if let Some((head_start, go_on)) = self.waiting.take() {
             drop(go_on);
-            drop(finish(head_start));
+            drop(joined(head_start.join()));
         }
     }
-}
-
-fn finish(head_start: HeadStart) -> Result<Option<Footprint>> {
-    head_start.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn write_early(writer: &mut dyn Writer, later: &Filled, footprint: &Footprint, told: &Receiver<()>) -> Result<()> {
     let began = Instant::now();
     writer.set_impatient(true)?;
-    let steps = Vec::from_iter(later.batch.steps(Part::Early(footprint)));
+    let steps = Vec::from_iter(steps(later.batch.sections(), Part::Early(footprint)).map(|(_, step)| step));
     if !writer.write(&steps).map_err(|failure| failure.error)?.is_empty() {
         return Err(Error::data("it missed a row"));
     }

@@ -79,7 +79,7 @@ impl Session {
             };
             let Some(chosen) = open.iter().find(fits).filter(|_| self.is_confirmable()) else { return Ok(false) };
             self.immediate.tried.push(chosen.id);
-            let Ok(mut writer) = plan.destination.second_writer() else { return Ok(false) };
+            let Ok(mut writer) = plan.destination.writer() else { return Ok(false) };
             writer.set_impatient(true)?;
             self.writer.lock().set_impatient(true)?;
             let (parts, revision) = (self.log.follow(chosen.id)?, self.entries.revision());

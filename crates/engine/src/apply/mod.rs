@@ -60,6 +60,10 @@ pub struct Session {
     /// It runs ahead of the stored one over transactions that hold nothing for this session.
     checkpoint: Checkpoint,
     stored: Position,
+    /// What the destination must still have for the next commit to follow on from it.
+    stored_text: String,
+    /// When the destination last answered.
+    heard: Instant,
     entries: Entries,
     census: Census,
     progress: SessionProgress,
@@ -104,6 +108,8 @@ impl Session {
     ) -> Self {
         Self {
             stored: checkpoint.position,
+            stored_text: entry::encode(&checkpoint),
+            heard: Instant::now(),
             census: Census::new(&entries),
             progress: SessionProgress::default(),
             undurable_since: None,
@@ -146,6 +152,7 @@ impl Session {
             let busy = !self.route.is_paused() && self.work()?;
             self.confirm()?;
             if !busy {
+                self.ping()?;
                 self.log.wait(seen, self.idle);
             }
         }
@@ -213,14 +220,23 @@ impl Session {
 
     /// Makes the work so far durable when someone waits for that, and publishes it.
     fn confirm(&mut self) -> Result<()> {
-        if let Some(since) = self.undurable_since {
-            let wanted = self.route.wanted();
-            let awaited = wanted > self.progress.confirmed && wanted <= Some(self.checkpoint.position);
-            if (awaited && self.is_confirmable()) || self.log.is_full() || since.elapsed() >= DURABLE_EVERY {
-                return self.commit(Durability::Durable);
-            }
+        let wanted = self.route.wanted();
+        let is_awaited = (self.undurable_since.is_some() && wanted > self.progress.confirmed)
+            || self.route.board.lock().doubted.contains(&self.number);
+        let is_due = self.undurable_since.is_some_and(|since| self.log.is_full() || since.elapsed() >= DURABLE_EVERY);
+        if is_due || (is_awaited && wanted <= Some(self.checkpoint.position) && self.is_confirmable()) {
+            return self.commit(Durability::Durable);
         }
         self.publish();
+        Ok(())
+    }
+
+    /// A destination that has crashed or was restored is noticed even while there is nothing to apply.
+    fn ping(&mut self) -> Result<()> {
+        if self.heard.elapsed() >= IDLE && !self.route.is_paused() {
+            self.writer.lock().ping()?;
+            self.heard = Instant::now();
+        }
         Ok(())
     }
 
@@ -235,11 +251,13 @@ impl Session {
     /// Commits the writer's transaction with the checkpoint and the edited entries.
     fn commit(&mut self, durability: Durability) -> Result<()> {
         let entries = self.entries.staged().map(|(id, entry)| (Entry::key(id), entry.map(Entry::encode)));
-        let checkpoint = (Checkpoint::key(self.number), Some(entry::encode(&self.checkpoint)));
+        let (key, text) = (Checkpoint::key(self.number), entry::encode(&self.checkpoint));
+        let store = Vec::from_iter(entries.chain([(key.clone(), Some(text.clone()))]));
         afterimage_core::failpoint("batch-written");
-        self.writer.lock().commit(&entries.chain([checkpoint]).collect::<Vec<_>>(), durability)?;
+        self.writer.lock().commit(Some((&key, &self.stored_text)), &store, durability)?;
         afterimage_core::failpoint("batch-committed");
-        self.stored = self.checkpoint.position;
+        (self.stored, self.stored_text, self.heard) = (self.checkpoint.position, text, Instant::now());
+        self.route.board.lock().doubted.remove(&self.number);
         self.undurable_since = self.undurable_since.or(Some(Instant::now())).filter(|_| durability == Durability::Lazy);
         if self.entries.staged().next().is_some() {
             self.census = Census::new(&self.entries);

@@ -76,11 +76,9 @@ impl Session {
     pub(super) fn recover(&mut self, halt: Halt) -> Result<()> {
         let speculated = self.give_way();
         let trouble = match halt {
-            // It may have waited for a lock of the transaction that has just given way. Only the same connection
-            // may go on: one that was lost may have taken the last lazy commits with it.
+            // It may have waited for a lock of the transaction that has just given way.
             Halt::Write(error) if speculated && error.kind() == ErrorKind::Transient => {
-                self.writer.lock().roll_back().map_err(|_| error)?;
-                None
+                return self.abandon().map_err(|_| error);
             }
             Halt::Error(error) | Halt::Write(error) => return Err(error),
             Halt::Unfold { tables, through } => {

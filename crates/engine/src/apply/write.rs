@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::read::Filled;
 use super::trouble::{Halt, Trouble};
-use crate::batch::{Ordered, Part, Place, Section};
+use crate::batch::{Ordered, Part, Place, Section, steps};
 use crate::entry::Entries;
 use crate::fold::moves_key;
 use crate::mapping::{show_key, show_row, value_text};
@@ -107,10 +107,7 @@ impl Writing<'_> {
     }
 
     fn together(&mut self, sections: &[Section]) -> Result<(), Halt> {
-        let (owners, steps): (Vec<&Section>, Vec<Step<'_>>) = sections
-            .iter()
-            .flat_map(|section| section.steps(self.part).into_iter().map(move |step| (section, step)))
-            .unzip();
+        let (owners, steps): (Vec<&Section>, Vec<Step<'_>>) = steps(sections, self.part).unzip();
         let misses = self.writer.write(&steps).map_err(|Failure { step, change, error }| match owners.get(step) {
             Some(Section::Fold(fold)) if error.kind() == ErrorKind::Data => self.unfold(vec![fold.table().id]),
             Some(Section::Ordered(ordered)) => self.failed(ordered, change, error),

@@ -80,6 +80,13 @@ impl Batch {
 }
 
 impl Footprint {
+    pub fn lets_any_by(&self, later: &Batch) -> bool {
+        later.sections.iter().any(|section| match section {
+            Section::Fold(fold) => fold.effects().any(|effect| self.lets_by(fold.table(), effect)),
+            _ => false,
+        })
+    }
+
     fn lets_by(&self, table: &Table, effect: Effect<'_>) -> bool {
         !self.tables.contains(&table.id)
             && effect.ops().all(|op| is_worth_going_early(table, op, effect.row()))

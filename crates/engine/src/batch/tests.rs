@@ -7,6 +7,10 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::mapping::tests::Plain;
 
+fn steps_of<'a>(batch: &'a Batch, part: Part<'_>) -> impl Iterator<Item = Step<'a>> {
+    steps(batch.sections(), part).map(|(_, step)| step)
+}
+
 type Values = Vec<Option<Vec<u8>>>;
 
 /// A table of three columns, which refuses whatever a real one would report as a conflict.
@@ -45,7 +49,7 @@ impl Model {
     }
 
     fn write(&mut self, batch: &Batch, part: Part<'_>) {
-        for step in batch.steps(part) {
+        for step in steps_of(batch, part) {
             match step {
                 Step::Set { op, rows, .. } => {
                     let key = |row: &Row<'_>| format!("{:?}", row.cell(0)).len();
@@ -171,7 +175,7 @@ fn only_counted_changes_of_other_rows_go_early() {
     let earlier = batch(&[(Op::Insert, "1", 1), (Op::Insert, "2", 1)]);
     let early_keys = |later: &Batch| {
         let footprint = earlier.footprint(later);
-        let rows = later.steps(Part::Early(&footprint)).flat_map(|step| match step {
+        let rows = steps_of(later, Part::Early(&footprint)).flat_map(|step| match step {
             Step::Set { rows, .. } => rows,
             _ => panic!("everything folds"),
         });
@@ -213,7 +217,7 @@ fn a_later_point_does_not_fold_away_a_merged_tables_insert() {
             let manner = Manner { merged, ..Default::default() };
             batch.add(&table, Change::new(op, Row(&row)), Place { position, ordinal: 0 }, manner);
         }
-        batch.steps(Part::Whole).count()
+        steps_of(&batch, Part::Whole).count()
     };
     assert_eq!([steps(true, 2), steps(true, 1), steps(false, 2)], [2, 0, 0]);
 }
@@ -243,7 +247,7 @@ fn a_reused_batch_gives_the_steps_of_a_fresh_one() {
             }
             _ => panic!("everything folds"),
         };
-        (batch.steps(Part::Whole).map(set).collect::<Vec<_>>(), batch.size_bytes(), batch.changes())
+        (steps_of(batch, Part::Whole).map(set).collect::<Vec<_>>(), batch.size_bytes(), batch.changes())
     };
     // The table's definition may change from one batch to the next.
     for (key, count) in [(&[0][..], 3000), (&[0], 2), (&[1], 500), (&[], 500)] {

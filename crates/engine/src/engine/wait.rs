@@ -103,13 +103,16 @@ impl Engine {
     fn reach_barriers(&self, goal: &mut Goal, routes: &[&Arc<Route>], timeout: Option<Duration>) -> Result<()> {
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
         let patience = timeout.is_none().then_some(PATIENCE);
-        let (mut first_error, mut waiting) = (None, Vec::new());
+        let (mut first_error, mut waiting, is_first_attempt) = (None, Vec::new(), goal.barriers.is_empty());
         for &route in routes.iter().filter(|route| route.is_written() && route.cutover() != Some(Cutover::Done)) {
             let known = goal.barriers.get(&route.feed.name).copied();
             match known.map_or_else(|| self.barrier(route, deadline, patience), Ok) {
                 Ok(barrier) => {
                     goal.barriers.insert(route.feed.name.clone(), barrier);
                     route.want(barrier);
+                    if is_first_attempt {
+                        route.doubt();
+                    }
                     waiting.push((route, barrier));
                 }
                 Err(error) => first_error = first_error.or(Some(error)),
@@ -117,7 +120,7 @@ impl Engine {
         }
         for (route, barrier) in waiting {
             let outcome = self.signals.progress.until(deadline, || {
-                let done = route.board.lock().confirmed() >= Some(barrier);
+                let done = route.board.lock().has_proved(barrier);
                 let paused = route.is_paused() && timeout.is_none();
                 if done {
                     Some(Ok(()))

@@ -176,5 +176,5 @@ fn hand_to(plan: &Plan, before: &Stored, mut stored: Stored) -> Result<Stored> {
     plan.destination.generations().map_or(Ok(()), |generations| generations.assume(&tables))?;
     let gone = before.keys().filter(|key| !stored.contains_key(*key)).map(|key| (key.clone(), None));
     let store: Vec<_> = gone.chain(stored.iter().map(|(key, value)| (key.clone(), Some(value.clone())))).collect();
-    plan.destination.writer()?.commit(&store, Durability::Durable).map(|()| stored)
+    plan.destination.writer()?.commit(None, &store, Durability::Durable).map(|()| stored)
 }

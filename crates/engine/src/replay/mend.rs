@@ -20,7 +20,7 @@ use super::report::Counts;
 use super::window::Run;
 use super::{Mode, show_time};
 use crate::apply::{referenced_columns, sets_off_cascade};
-use crate::batch::{Batch, Manner, Part, Place, Section};
+use crate::batch::{Batch, Manner, Part, Place, Section, steps};
 use crate::fold::moves_key;
 use crate::mapping::{Mapped, Mapping, Scratch};
 use crate::related;
@@ -280,16 +280,13 @@ impl<'a> Writing<'a> {
             Section::Ordered(ordered) => ordered.table.id,
             Section::Truncate(tables, _) => tables[0].id,
         };
-        let sections = batch.sections().iter();
-        let (tables, steps): (Vec<_>, Vec<_>) = sections
-            .flat_map(|section| section.steps(Part::Whole).into_iter().map(move |step| (table(section), step)))
-            .unzip();
+        let (sections, steps): (Vec<_>, Vec<_>) = steps(batch.sections(), Part::Whole).unzip();
         let (step, error) = match self.writer.write(&steps).map(|misses| misses.first().copied()) {
             Ok(None) => return Ok(()),
             Ok(Some(miss)) => (miss.step, Error::data("a row to change is missing, and the log has only a part of it")),
             Err(Failure { step, error, .. }) => (step, error),
         };
-        self.blamed = tables.get(step).copied();
+        self.blamed = sections.get(step).copied().map(table);
         Err(error)
     }
 }
@@ -325,9 +322,9 @@ impl Leg {
         for (table, _) in empty {
             writer.alter(None, Some(table)).map_err(|error| error.context(&table.name))?;
         }
-        writer.commit(&[], Durability::Lazy)?;
+        writer.commit(None, &[], Durability::Lazy)?;
         let counts = mend.write(&mut *writer)?;
-        writer.commit(&[(WRITTEN.into(), Some(self.name.clone()))], Durability::Durable)?;
+        writer.commit(None, &[(WRITTEN.into(), Some(self.name.clone()))], Durability::Durable)?;
         self.part.lock().counts.add(counts);
         Ok(())
     }

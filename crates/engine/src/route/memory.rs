@@ -83,6 +83,7 @@ impl Route {
         self.refuse_after_cutover()?;
         self.remember(|memory| memory.paused = paused)?;
         self.notice_pause();
+        self.doubt();
         Ok(())
     }
 

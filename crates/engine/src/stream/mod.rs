@@ -209,7 +209,8 @@ impl Writer for Sender {
         Ok(())
     }
 
-    fn commit(&mut self, store: &[(String, Option<String>)], _: Durability) -> Result<()> {
+    /// The ledger is in the state folder, and goes back only with the log.
+    fn commit(&mut self, _: Option<(&str, &str)>, store: &[(String, Option<String>)], _: Durability) -> Result<()> {
         self.outlet.sync()?;
         self.claim.read().as_ref().ok_or_else(fenced)?.lock().store(store, std::mem::take(&mut self.dropped))
     }
@@ -217,6 +218,10 @@ impl Writer for Sender {
     fn roll_back(&mut self) -> Result<()> {
         self.dropped.clear();
         self.discard();
+        Ok(())
+    }
+
+    fn ping(&mut self) -> Result<()> {
         Ok(())
     }
 

@@ -42,7 +42,7 @@ pub fn mend(copier: &Copier<'_>, task: &Task) -> Result<()> {
             if misses.is_empty() { Ok(()) } else { Err(Error::data("a row that differs was not found by its key")) }
         })?;
     }
-    writer.commit(&[], Durability::Lazy)
+    writer.commit(None, &[], Durability::Lazy)
 }
 
 /// Mends one shard's rows of merged tables. The other shards' rows cannot be left behind, so the tables stay
@@ -66,5 +66,5 @@ pub fn mend_shard(route: &Route, tables: &[TableId], shard: &str) -> Result<()> 
         mend(&copier, &Task { mapping, before: None, method: Method::Mend, progress: Default::default() })
             .map_err(failed)?;
     }
-    destination.writer()?.commit(&[], Durability::Durable)
+    destination.writer()?.commit(None, &[], Durability::Durable)
 }

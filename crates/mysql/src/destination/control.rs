@@ -88,13 +88,19 @@ impl Control {
         }
     }
 
+    /// A statement that changes nothing, and finds a row if the engine has stored this value.
+    pub fn find_stored(&self, name: &str, value: &str) -> String {
+        let (values, name, value) = (&self.values, literal(name), literal(value));
+        format!("UPDATE {values} SET value = value WHERE kind = 'stored' AND name = {name} AND value = {value}")
+    }
+
     /// No later claim can be made until the session's transaction ends.
     pub fn pass_fence(&self, connection: &mut Connection) -> Result<()> {
         let query = format!("SELECT value FROM {} WHERE kind = 'claim' AND name = '' LOCK IN SHARE MODE", self.values);
         match connection.query(&query).map_err(crate::client::for_operator)?.first() {
             Some(row) if row.text(0) == self.claim.to_string() => Ok(()),
-            _ => Err(Error::fatal(format!("another instance has taken over {}", self.config))
-                .with_remedy("run one instance for each state folder")),
+            _ => Err(Error::fatal(format!("another instance has taken over {}, or it was restored", self.config))
+                .with_remedy("run one instance for each state folder; if no other runs, start this one again")),
         }
     }
 

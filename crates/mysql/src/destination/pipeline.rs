@@ -90,6 +90,11 @@ impl Pipeline {
         self.add(Count::Unchecked, 0, |out| out.extend(sql.bytes()))
     }
 
+    /// It is missed unless it finds exactly one row.
+    pub fn statement_for_row(&mut self, sql: &str) -> Written {
+        self.add(Count::Rows(1), 0, |out| out.extend(sql.bytes()))
+    }
+
     fn add(&mut self, count: Count, warnings: u64, build: impl FnOnce(&mut Vec<u8>)) -> Written {
         if warnings > 0 {
             self.may_be_lenient = true;

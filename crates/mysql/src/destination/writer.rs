@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use afterimage_core::{
     Altered, Change, Durability, ErrorKind, Failure, Miss, Object, Op, Result, Row, Rows, Step, Table, TableId, Writer,
+    went_back,
 };
 use foldhash::{HashMap, HashSet};
 
@@ -119,7 +120,6 @@ impl MysqlWriter {
 
 impl Writer for MysqlWriter {
     fn write(&mut self, steps: &[Step<'_>]) -> Result<Vec<Miss>, Failure> {
-        self.pipeline.misses.clear();
         if self.used.is_empty() && !steps.is_empty() {
             self.pipeline.origin = Miss { step: 0, change: None };
             self.pipeline.begin()?;
@@ -182,16 +182,26 @@ impl Writer for MysqlWriter {
         objects::define(&mut Workshop::open(self.control.clone())?, object).map_err(for_operator)
     }
 
-    fn commit(&mut self, store: &[(String, Option<String>)], durability: Durability) -> Result<()> {
+    fn commit(
+        &mut self,
+        after: Option<(&str, &str)>,
+        store: &[(String, Option<String>)],
+        durability: Durability,
+    ) -> Result<()> {
         let stores = store.iter().map(|(name, value)| self.control.store("stored", name, value.as_deref()));
         let marks = self
             .dropped
             .iter()
             .map(|id| format!("UPDATE {} SET is_dropped = 1 WHERE id = {}", self.control.tables, id.0));
         let begun = if self.used.is_empty() { self.pipeline.begin() } else { Ok(()) };
+        let find = |(name, value)| self.pipeline.statement_for_row(&self.control.find_stored(name, value));
+        let begun = begun.and_then(|()| after.map_or(Ok(()), find));
         let stored = begun.and_then(|()| stores.chain(marks).try_for_each(|sql| self.pipeline.statement(&sql)));
         stored.and_then(|()| self.pipeline.finish()).map_err(|failure| for_operator(failure.error))?;
         self.control.pass_fence(&mut self.pipeline.connection)?;
+        if !self.pipeline.misses.is_empty() {
+            return Err(went_back());
+        }
         self.end("COMMIT")?;
         if durability == Durability::Durable && self.commits_lazily {
             match self.control.flush_log(&mut self.pipeline.connection).map_err(for_operator) {
@@ -210,8 +220,13 @@ impl Writer for MysqlWriter {
 
     fn roll_back(&mut self) -> Result<()> {
         self.dropped.clear();
+        self.pipeline.misses.clear();
         self.pipeline.reset()?;
         self.end("ROLLBACK")
+    }
+
+    fn ping(&mut self) -> Result<()> {
+        self.pipeline.connection.execute("DO 0")
     }
 
     fn set_impatient(&mut self, impatient: bool) -> Result<()> {

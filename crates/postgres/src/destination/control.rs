@@ -3,7 +3,7 @@
 //! `claim` holds one token. A commit first runs an UPDATE of it, which fails if the token is no longer its own, and
 //! whose table lock makes a new claim wait. So a new claim reads all that any older one will ever commit.
 
-use afterimage_core::{Durability, Error, ErrorKind, Result, Stored};
+use afterimage_core::{Durability, Error, ErrorKind, Result, Stored, went_back};
 
 use crate::client::{Connection, ident, literal};
 
@@ -73,9 +73,9 @@ impl Control {
         connection.execute(&format!("{DURABLE}; COMMIT"))?;
         let token = literal(&token);
         let fence = Fence {
-            database: crate::catalog::database(connection)?,
             lazy: format!("UPDATE {claim} SET token = NULL WHERE token <> {token}"),
             durable: format!("UPDATE {claim} SET token = CASE WHEN token = {token} THEN token END"),
+            require: format!("SELECT 1 / count(*) FROM {stored} WHERE key = $1 AND value = $2"),
             put: format!("INSERT INTO {stored} VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = excluded.value"),
             erase: format!("DELETE FROM {stored} WHERE key = $1"),
         };
@@ -104,10 +104,10 @@ fn read_stored(connection: &mut Connection, table: &str) -> Result<Stored> {
 
 /// The statements with which one claim commits.
 pub(super) struct Fence {
-    /// The one that was claimed.
-    pub database: String,
     lazy: String,
     durable: String,
+    /// Divides by zero unless a key has a value.
+    pub require: String,
     pub put: String,
     pub erase: String,
 }
@@ -124,8 +124,13 @@ impl Fence {
     /// Explains an error of these statements, which is never about one of the user's tables.
     pub fn explain(error: Error) -> Error {
         match error.code() {
-            Some("23502") => Error::fatal("another instance of Afterimage has taken over this destination")
-                .with_remedy("run one instance for each destination; if the other has stopped, start this one again"),
+            Some("23502") => {
+                Error::fatal("another instance of Afterimage has taken over this destination, or it was restored")
+                    .with_remedy(
+                        "run one instance for each destination; if the other has stopped, start this one again",
+                    )
+            }
+            Some("22012") => went_back(),
             Some("42P01" | "3F000") => Error::fatal("Afterimage's control tables are gone from the destination")
                 .with_remedy("if it was torn down or restored on purpose, start Afterimage again"),
             _ => not_about_a_table(error),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use afterimage_core::{Chunk, Durability, Error, ErrorKind, LoadMode, Loader, Result, Table};
+use afterimage_core::{Chunk, Durability, Error, ErrorKind, LoadMode, Loader, Result, Table, joined};
 use parking_lot::Mutex;
 
 use super::control::Fence;
@@ -132,9 +132,7 @@ impl PostgresLoader {
             let help = || connect(config).map_or(Ok(()), |mut connection| build(&mut connection));
             let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(help)).collect();
             build(&mut self.connection)?;
-            helpers
-                .into_iter()
-                .try_for_each(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            helpers.into_iter().try_for_each(|helper| joined(helper.join()))
         })
     }
 }

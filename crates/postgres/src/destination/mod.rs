@@ -125,12 +125,6 @@ impl Destination for PostgresDestination {
         Ok(Box::new(PostgresWriter::open(&self.config, self.fence()?, self.definitions.clone())?))
     }
 
-    fn second_writer(&self) -> Result<Box<dyn Writer>> {
-        let mut writer = PostgresWriter::open(&self.config, self.fence()?, self.definitions.clone())?;
-        writer.require_claimed_server()?;
-        Ok(Box::new(writer))
-    }
-
     fn loader(&self) -> Result<Box<dyn Loader>> {
         Ok(Box::new(PostgresLoader::open(&self.config, self.fence()?, self.definitions.clone())?))
     }

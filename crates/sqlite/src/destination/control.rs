@@ -26,7 +26,7 @@ impl Control<'_> {
         quote(&self.database.own("control"))
     }
 
-    fn get(&self, part: &str, key: &str) -> Result<Option<String>> {
+    pub fn get(&self, part: &str, key: &str) -> Result<Option<String>> {
         self.connection.maybe(&format!("SELECT value FROM {} WHERE part = ?1 AND key = ?2", self.name()), [part, key])
     }
 

@@ -1,6 +1,6 @@
 //! A connection whose transactions hold the write lock from their start, and begin by checking the fence.
 
-use afterimage_core::Result;
+use afterimage_core::{Error, Result};
 use rusqlite::Connection;
 
 use super::control::Control;
@@ -10,6 +10,7 @@ use crate::ddl;
 pub struct Session {
     connection: Connection,
     database: Database,
+    file: Option<(u64, u64)>,
     claim: String,
     /// The schema version for which `relay_capture` last ran.
     relayed: Option<i64>,
@@ -17,22 +18,29 @@ pub struct Session {
 
 impl Session {
     pub fn open(database: &Database, claim: String) -> Result<Self> {
-        let connection = database.open_writable()?;
+        let (file, connection) = (database.file_numbers(), database.open_writable()?);
         // The source has checked its rows already, and a check that uses a function could judge them differently here.
         connection.run(
             "PRAGMA cache_size = -32768; PRAGMA wal_autocheckpoint = 8192; PRAGMA journal_size_limit = 67108864;
              PRAGMA ignore_check_constraints = ON",
         )?;
-        Ok(Self { connection, database: database.clone(), claim, relayed: None })
+        Ok(Self { connection, database: database.clone(), file, claim, relayed: None })
     }
 
     fn control(&self) -> Control<'_> {
         Control { connection: &self.connection, database: &self.database }
     }
 
+    /// SQLite would go on writing to a file that has lost its name.
+    pub fn require_same_file(&self) -> Result<()> {
+        let is_same = self.database.file_numbers() == self.file;
+        if is_same { Ok(()) } else { Err(Error::transient(format!("{} was replaced or removed", self.database))) }
+    }
+
     /// Begins a transaction, unless one is open.
     pub fn begin(&mut self) -> Result<Control<'_>> {
         if self.connection.is_autocommit() {
+            self.require_same_file()?;
             self.connection.change("BEGIN IMMEDIATE", [])?;
             if let Err(error) = self.control().check_fence(&self.claim).and_then(|()| self.relay_capture()) {
                 return self.roll_back().and(Err(error));

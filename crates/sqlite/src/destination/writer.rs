@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use afterimage_core::{
-    Altered, Change, Durability, Failure, Miss, Object, Op, Result, Row, Rows, Step, Table, TableId, Writer,
+    Altered, Change, Durability, Failure, Miss, Object, Op, Result, Row, Rows, Step, Table, TableId, Writer, went_back,
 };
 
 use super::control::ENGINE;
@@ -93,8 +93,18 @@ impl Writer for SqliteWriter {
         objects::define(self.session.begin()?, object).map(drop)
     }
 
-    fn commit(&mut self, store: &[(String, Option<String>)], durability: Durability) -> Result<()> {
+    fn commit(
+        &mut self,
+        after: Option<(&str, &str)>,
+        store: &[(String, Option<String>)],
+        durability: Durability,
+    ) -> Result<()> {
         let control = self.session.begin()?;
+        if let Some((key, value)) = after
+            && control.get(ENGINE, key)?.as_deref() != Some(value)
+        {
+            return Err(went_back());
+        }
         store.iter().try_for_each(|(key, value)| control.set(ENGINE, key, value.as_deref()))?;
         self.session.commit()?;
         if durability == Durability::Durable { self.session.sync() } else { Ok(()) }
@@ -102,6 +112,10 @@ impl Writer for SqliteWriter {
 
     fn roll_back(&mut self) -> Result<()> {
         self.session.roll_back()
+    }
+
+    fn ping(&mut self) -> Result<()> {
+        self.session.require_same_file()
     }
 
     fn set_impatient(&mut self, _impatient: bool) -> Result<()> {

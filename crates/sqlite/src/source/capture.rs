@@ -1,7 +1,6 @@
 //! The capture loop: one read transaction of the source becomes one transaction of the log.
 
 use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -47,8 +46,7 @@ struct Capture<'a> {
 }
 
 pub fn run(source: &SqliteSource, resume: &Resume, sink: &mut dyn Sink) -> Result<()> {
-    let file_id = || std::fs::metadata(&source.database.path).ok().map(|file| (file.dev(), file.ino()));
-    let opened = file_id();
+    let opened = source.database.file_numbers();
     let connection = source.database.open_writable()?;
     // An application's SQLite from before 3.51.3 can lose a commit if we empty the WAL and write as it checkpoints.
     connection.run("PRAGMA wal_autocheckpoint = 0")?;
@@ -68,7 +66,7 @@ pub fn run(source: &SqliteSource, resume: &Resume, sink: &mut dyn Sink) -> Resul
         rest_until: now,
     };
     while !capture.sink.should_stop() {
-        if file_id() != opened {
+        if source.database.file_numbers() != opened {
             return Err(Error::transient(format!("{} was moved or replaced", source.database)));
         }
         if !capture.look(&connection)? {

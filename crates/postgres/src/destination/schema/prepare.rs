@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use afterimage_core::{Object, Result, Schema, Table};
+use afterimage_core::{Object, Result, Schema, Table, joined};
 
 use super::Definitions;
 use super::reconcile::Phase;
@@ -48,9 +48,7 @@ impl Definitions {
         std::thread::scope(|scope| {
             let shares = apart.chunks(apart.len().div_ceil(sessions).max(TABLES_PER_SESSION));
             let makers: Vec<_> = shares.map(|share| scope.spawn(|| make(&mut connect()?, share))).collect();
-            makers
-                .into_iter()
-                .try_for_each(|maker| maker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            makers.into_iter().try_for_each(|maker| joined(maker.join()))
         })?;
         if others.is_empty() { Ok(()) } else { make(connection, &others) }
     }

@@ -9,9 +9,7 @@ mod targets;
 
 use std::sync::Arc;
 
-use afterimage_core::{
-    Altered, Cell, Durability, Error, Failure, Miss, Object, Result, Row, Rows, Step, Table, Writer,
-};
+use afterimage_core::{Altered, Cell, Durability, Failure, Miss, Object, Result, Row, Rows, Step, Table, Writer};
 
 use self::pipeline::{Pipeline, Plans, Purpose};
 use self::rows::TableWriter;
@@ -53,12 +51,6 @@ impl PostgresWriter {
             transaction: 0,
             lock_timeout: PATIENT_WAIT,
         })
-    }
-
-    /// Another server, such as a promoted standby, can have the token and lack what was committed since the claim.
-    pub fn require_claimed_server(&mut self) -> Result<()> {
-        let is_same = crate::catalog::database(&mut self.pipeline.connection)? == self.fence.database;
-        if is_same { Ok(()) } else { Err(Error::transient("the destination's server has just changed")) }
     }
 
     fn forget(&mut self) -> Result<()> {
@@ -165,10 +157,16 @@ impl Writer for PostgresWriter {
         self.change_definitions(|definitions, connection| definitions.define(connection, object))
     }
 
-    fn commit(&mut self, store: &[(String, Option<String>)], durability: Durability) -> Result<()> {
+    fn commit(
+        &mut self,
+        after: Option<(&str, &str)>,
+        store: &[(String, Option<String>)],
+        durability: Durability,
+    ) -> Result<()> {
         let committed = self.run(|pipeline, fence| {
             pipeline.begin()?;
             pipeline.run(fence.check(durability), &[])?;
+            after.into_iter().try_for_each(|(key, value)| pipeline.run(&fence.require, &[key, value]))?;
             for (key, value) in store {
                 match value {
                     Some(value) => pipeline.run(&fence.put, &[key, value])?,
@@ -188,6 +186,10 @@ impl Writer for PostgresWriter {
         // That alone would undo a change of patience within the transaction.
         self.pipeline.connection.execute(&format!("ROLLBACK; SET lock_timeout = '{}'", self.lock_timeout))?;
         self.forget()
+    }
+
+    fn ping(&mut self) -> Result<()> {
+        self.pipeline.connection.execute("SELECT").map(drop)
     }
 
     fn set_impatient(&mut self, impatient: bool) -> Result<()> {
