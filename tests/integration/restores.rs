@@ -1,4 +1,4 @@
-//! A target that goes back to a backup, with or without our connection to it being lost.
+//! A target or a source that goes back to a backup, with or without our connection to it being lost.
 
 use std::path::Path;
 
@@ -107,19 +107,35 @@ fn restore_in_use<R: FnOnce()>(target: &dyn Database, back_up: impl Fn() -> R) {
 
     back_up_before(2)();
     source.script("insert into visit values (3)");
-    target.until("select count(*) from visit where id = 3", "1");
-    assert_eq!(rows(), 3, "the next change was applied across a gap");
+    replicator.until_log("afterimage resume target");
+    assert_eq!(rows(), 1, "something was applied, though more of the backup might have been on its way");
+    replicator.ok(&["resume", "target"]);
+    replicator.wait();
+    assert_eq!(rows(), 3);
 
     back_up_before(4)();
+    replicator.run(&["wait"]).failed(1).says("is paused");
+    replicator.ok(&["resume", "target"]);
     replicator.wait();
-    assert_eq!(rows(), 4, "a wait ended with a change missing");
+    assert_eq!(rows(), 4);
 
     let restore = back_up_before(5);
     replicator.ok(&["pause", "target"]);
     restore();
     assert_eq!(rows(), 4);
+    replicator.run(&["wait"]).failed(1).says("is paused");
     replicator.ok(&["resume", "target"]);
     target.until("select count(*) from visit", "5");
+
+    // The backup then has the position of the last commit, and not its rows.
+    replicator.ok(&["hold", "visit"]);
+    source.script("insert into visit values (6)");
+    replicator.try_wait().failed(1).says("visit is held");
+    let restore = back_up();
+    replicator.ok(&["release", "visit"]);
+    replicator.wait();
+    restore();
+    replicator.run(&["wait"]).failed(1).says("is paused");
 }
 
 #[test]
@@ -164,15 +180,37 @@ fn an_sqlite_file_that_is_written_over_is_noticed() {
 
 #[test]
 fn an_sqlite_file_that_is_replaced_is_noticed() {
-    let target = &Sqlite::database();
-    restore_in_use(target, || {
-        let (backup, path) = (sqlite_backup(target), target.path());
-        move || {
-            let beside = |suffix| format!("{}-{suffix}", path.display());
-            ["wal", "shm"].into_iter().for_each(|suffix| std::fs::remove_file(beside(suffix)).unwrap());
-            std::fs::rename(backup.path(), &path).unwrap();
-        }
-    });
+    let target = Sqlite::database();
+    let (source, replicator) = follow_an_idle_source(&target);
+    source.script("create table earlier (n integer)");
+    replicator.wait();
+    let backup = sqlite_backup(&target);
+    source.script("insert into earlier values (1)");
+    replicator.wait();
+    // The WAL that is left has the latest checkpoint, and not that row.
+    target.rows("pragma wal_checkpoint(truncate)");
+    source.script("insert into visit values (2)");
+    replicator.wait();
+    std::fs::rename(backup.path(), target.path()).unwrap();
+    replicator.wait();
+    assert_eq!(target.value("select (select count(*) from earlier), count(*) from visit"), "1|2");
+}
+
+#[test]
+fn a_wait_does_not_take_a_source_that_went_back_for_applied() {
+    let (source, target) = (Mysql::start(Flavor::Mariadb, &[]).database(), Sqlite::database());
+    source.script("create table visit (id int primary key); flush logs; insert into visit values (1)");
+    // A second source keeps the process running.
+    let (other, folder) = (Tree::empty(), Tree::empty());
+    let (from, to) = (other.url(), folder.url());
+    let more = format!(
+        "[sources.files]\nurl = {from:?}\n[destinations.copy]\nurl = {to:?}\n\
+         [subscriptions.rows]\nsource = 'source'\ndestinations = ['target']\n\
+         [subscriptions.files]\nsource = 'files'\ndestinations = ['copy']"
+    );
+    let replicator = Replicator::between(&source, &target, &more).following();
+    source.script("reset master; insert into visit values (2)");
+    replicator.run(&["wait", "--timeout=3s"]).failed(1);
 }
 
 #[test]

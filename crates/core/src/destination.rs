@@ -151,9 +151,13 @@ pub trait Writer: Send {
     }
 }
 
+/// The code of [`went_back`].
+pub const WENT_BACK: &str = "went-back";
+
 /// The fence cannot tell this, since a backup or a standby has the claim too.
 pub fn went_back() -> Error {
     Error::transient("it no longer has the checkpoint that was last committed, so it was restored or replaced")
+        .with_code(WENT_BACK)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -26,7 +26,8 @@ pub use cascade::Cascades;
 pub use change::{Alter, Change, Object, Op, Record, RowsAfter};
 pub use cutover::{Counter, Estate, Heir, Writes};
 pub use destination::{
-    Altered, Destination, Durability, Failure, LoadMode, Loader, Miss, Step, Stored, Unsettled, Writer, went_back,
+    Altered, Destination, Durability, Failure, LoadMode, Loader, Miss, Step, Stored, Unsettled, WENT_BACK, Writer,
+    went_back,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use failpoint::failpoint;

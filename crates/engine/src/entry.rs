@@ -42,6 +42,9 @@ pub struct Checkpoint {
     pub position: Position,
     pub time: Option<Timestamp>,
     pub witness: Witness,
+    /// Counts the session's commits, so that no two of them store the same.
+    #[serde(default)]
+    pub commits: u64,
 }
 
 impl Checkpoint {

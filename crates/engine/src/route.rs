@@ -174,7 +174,7 @@ impl Route {
 
     /// With nothing to apply, a session would not notice that the destination was restored.
     pub fn doubt(&self) {
-        if !self.is_paused() && self.plan.relay().is_none() {
+        if self.plan.relay().is_none() {
             let mut board = self.board.lock();
             board.doubted = (0..board.sessions.len()).collect();
         }

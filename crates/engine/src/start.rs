@@ -114,6 +114,7 @@ fn begin(route: &Route, log: &Log, entries: &mut Entries) -> Result<Checkpoint> 
         warn!("destination {}: no table of source {} matches `{}` yet", route.name, route.feed.name, glob.0);
     }
     Ok(Checkpoint {
+        commits: 0,
         source: catalog.identity,
         position: catalog.position,
         time: None,

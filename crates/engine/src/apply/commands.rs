@@ -76,7 +76,12 @@ impl Session {
 
     fn carry_out(&mut self, command: Command, tables: &[TableId]) -> Result<()> {
         match command {
-            Command::Notice => self.pause_copy(),
+            Command::Notice => {
+                self.pause_copy();
+                // Once a pause has returned, the destination is left alone.
+                self.make_durable()?;
+                self.last_commit.by = None;
+            }
             Command::Settle => self.unsettled_since = Some(Instant::now()),
             _ => return self.steer(command, tables),
         }

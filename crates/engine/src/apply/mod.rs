@@ -6,6 +6,7 @@
 
 mod census;
 mod commands;
+mod commit;
 mod copying;
 mod definitions;
 mod discovery;
@@ -26,11 +27,12 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use afterimage_core::{Durability, Position, Result, Writer};
+use afterimage_core::{Position, Result, Writer};
 use afterimage_log::Log;
 
 use self::census::Census;
 pub use self::commands::{Command, Request};
+use self::commit::LastCommit;
 use self::copying::Job;
 use self::discovery::{Discovery, PassedOver};
 use self::head_start::{HeadStarts, SharedWriter, share};
@@ -42,13 +44,11 @@ pub use self::select::{recomputing, referenced_columns, sets_off_cascade};
 use self::skipped::SkipRecord;
 use self::trouble::Stop;
 use crate::activity::table_label;
-use crate::entry::{self, Checkpoint, Entries, Entry};
+use crate::entry::{Checkpoint, Entries};
 use crate::progress::SessionProgress;
 use crate::route::Route;
 use crate::status::State;
 
-/// How long lazy commits may stay off the destination's disk, and so keep their segments in the log.
-const DURABLE_EVERY: Duration = Duration::from_secs(5);
 const SETTLE_RETRY: Duration = Duration::from_secs(30);
 const IDLE: Duration = Duration::from_secs(5);
 
@@ -59,9 +59,7 @@ pub struct Session {
     writer: SharedWriter,
     /// It runs ahead of the stored one over transactions that hold nothing for this session.
     checkpoint: Checkpoint,
-    stored: Position,
-    /// What the destination must still have for the next commit to follow on from it.
-    stored_text: String,
+    last_commit: LastCommit,
     /// When the destination last answered.
     heard: Instant,
     entries: Entries,
@@ -106,9 +104,9 @@ impl Session {
         entries: Entries,
         inbox: Receiver<Request>,
     ) -> Self {
+        let writer = share(writer);
         Self {
-            stored: checkpoint.position,
-            stored_text: entry::encode(&checkpoint),
+            last_commit: LastCommit::new(&checkpoint, Arc::downgrade(&writer)),
             heard: Instant::now(),
             census: Census::new(&entries),
             progress: SessionProgress::default(),
@@ -134,7 +132,7 @@ impl Session {
             route,
             log,
             number,
-            writer: share(writer),
+            writer,
             checkpoint,
             entries,
             inbox,
@@ -157,10 +155,8 @@ impl Session {
             }
         }
         self.give_way();
-        if self.undurable_since.is_some() {
-            self.commit(Durability::Durable)?;
-        }
-        if self.number == 0 { self.route.note_durable(self.stored, true) } else { Ok(()) }
+        self.make_durable()?;
+        if self.number == 0 { self.route.note_durable(self.last_commit.position, true) } else { Ok(()) }
     }
 
     /// One round. False if there was nothing to do.
@@ -216,84 +212,5 @@ impl Session {
         }
         board.unsettled = unsettled;
         Ok(())
-    }
-
-    /// Makes the work so far durable when someone waits for that, and publishes it.
-    fn confirm(&mut self) -> Result<()> {
-        let wanted = self.route.wanted();
-        let is_awaited = (self.undurable_since.is_some() && wanted > self.progress.confirmed)
-            || self.route.board.lock().doubted.contains(&self.number);
-        let is_due = self.undurable_since.is_some_and(|since| self.log.is_full() || since.elapsed() >= DURABLE_EVERY);
-        if is_due || (is_awaited && wanted <= Some(self.checkpoint.position) && self.is_confirmable()) {
-            return self.commit(Durability::Durable);
-        }
-        self.publish();
-        Ok(())
-    }
-
-    /// A destination that has crashed or was restored is noticed even while there is nothing to apply.
-    fn ping(&mut self) -> Result<()> {
-        if self.heard.elapsed() >= IDLE && !self.route.is_paused() {
-            self.writer.lock().ping()?;
-            self.heard = Instant::now();
-        }
-        Ok(())
-    }
-
-    fn is_confirmable(&self) -> bool {
-        self.is_in_step() && self.unsettled_since.is_none()
-    }
-
-    fn store_entries(&mut self) -> Result<()> {
-        if self.entries.staged().next().is_some() { self.commit(Durability::Lazy) } else { Ok(()) }
-    }
-
-    /// Commits the writer's transaction with the checkpoint and the edited entries.
-    fn commit(&mut self, durability: Durability) -> Result<()> {
-        let entries = self.entries.staged().map(|(id, entry)| (Entry::key(id), entry.map(Entry::encode)));
-        let (key, text) = (Checkpoint::key(self.number), entry::encode(&self.checkpoint));
-        let store = Vec::from_iter(entries.chain([(key.clone(), Some(text.clone()))]));
-        afterimage_core::failpoint("batch-written");
-        self.writer.lock().commit(Some((&key, &self.stored_text)), &store, durability)?;
-        afterimage_core::failpoint("batch-committed");
-        (self.stored, self.stored_text, self.heard) = (self.checkpoint.position, text, Instant::now());
-        self.route.board.lock().doubted.remove(&self.number);
-        self.undurable_since = self.undurable_since.or(Some(Instant::now())).filter(|_| durability == Durability::Lazy);
-        if self.entries.staged().next().is_some() {
-            self.census = Census::new(&self.entries);
-            self.unsettled_since.get_or_insert_with(Instant::now);
-        }
-        self.publish();
-        self.entries.commit();
-        if durability == Durability::Durable && self.number == 0 && self.route.wanted() != self.progress.confirmed {
-            self.route.note_durable(self.stored, false)?;
-        }
-        Ok(())
-    }
-
-    fn publish(&mut self) {
-        let needed = [Some(self.stored), self.census.releasing_from, self.copy_from];
-        let (needed, held) = (needed.into_iter().flatten().min().unwrap_or_default(), self.census.held_from);
-        let confirmable = self.is_confirmable();
-        let progress = &mut self.progress;
-        if self.undurable_since.is_none() {
-            (progress.needed, progress.held, progress.confirmed) = (needed, held, Some(self.checkpoint.position));
-        } else {
-            // A crash of the destination brings back its older entries, so their claims on the log stand.
-            progress.needed = progress.needed.min(needed);
-            progress.held = progress.held.into_iter().chain(held).min();
-        }
-        progress.confirmed = progress.confirmed.filter(|_| confirmable);
-        (progress.applied, progress.time) = (self.checkpoint.position, self.checkpoint.time);
-        let mut board = self.route.board.lock();
-        board.sessions[self.number] = *progress;
-        for (id, entry) in self.entries.staged() {
-            match entry {
-                Some(entry) => board.tables.insert(id, entry.clone()),
-                None => board.tables.remove(&id),
-            };
-        }
-        drop(board);
-        self.route.feed.signals.progress.raise();
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use afterimage_core::{Error, ErrorKind, Position, Result};
+use afterimage_log::Log;
 
 use super::{Engine, PATIENCE, failure};
 use crate::activity::Channel;
@@ -123,7 +124,8 @@ impl Engine {
                 let done = route.board.lock().has_proved(barrier);
                 let paused = route.is_paused() && timeout.is_none();
                 if done {
-                    Some(Ok(()))
+                    // Where capture has stopped for good, the barrier may be of another history.
+                    Some(route.feed.health.failure(None).map_or(Ok(()), Err))
                 } else {
                     self.obstacle(route, patience)
                         .or_else(|| held_whole(route))
@@ -155,7 +157,13 @@ impl Engine {
         installed.unwrap_or_else(|| Err(behind(route).context("timed out")))?;
         let give_up = deadline.unwrap_or_else(|| Instant::now() + PATIENCE);
         loop {
-            match feed.source.barrier() {
+            let logged = feed.log().map(Log::end);
+            let went_back = || Error::transient("its log ends before ours, as after a restore or a failover");
+            match feed
+                .source
+                .barrier()
+                .and_then(|barrier| if Some(barrier) < logged { Err(went_back()) } else { Ok(barrier) })
+            {
                 Err(error) if error.kind() == ErrorKind::Transient && Instant::now() < give_up => {
                     self.obstacle(route, patience).map_or(Ok(()), Err)?;
                     self.signals.sleep(Duration::from_millis(100));

@@ -83,7 +83,22 @@ impl Route {
         self.refuse_after_cutover()?;
         self.remember(|memory| memory.paused = paused)?;
         self.notice_pause();
-        self.doubt();
+        Ok(())
+    }
+
+    /// A dump comes in a table at a time, so what we applied before its end could be written over.
+    /// Called by a session, which is therefore not waited for.
+    pub fn pause_for_restore(&self) -> Result<()> {
+        let leader = self.leader.upgrade();
+        let route = leader.as_deref().unwrap_or(self);
+        route.remember(|memory| memory.paused = true)?;
+        route.note_flags();
+        route.spare_routes().iter().for_each(|spare| spare.note_flags());
+        tracing::warn!(
+            "destination {0} is paused, since a backup is being loaded there, or has been\n  \
+             remedy: when all of it is in, run `afterimage resume {0}`",
+            route.name
+        );
         Ok(())
     }
 
@@ -140,6 +155,7 @@ impl Route {
         let sessions = self.board.lock().inboxes.len();
         // A session that is gone applies nothing, and reads the flag when it is back.
         (0..sessions).for_each(|session| drop(self.ask(session, Command::Notice, Vec::new())));
+        self.doubt();
         self.feed.signals.event();
     }
 }

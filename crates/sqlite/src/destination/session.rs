@@ -33,8 +33,12 @@ impl Session {
 
     /// SQLite would go on writing to a file that has lost its name.
     pub fn require_same_file(&self) -> Result<()> {
-        let is_same = self.database.file_numbers() == self.file;
-        if is_same { Ok(()) } else { Err(Error::transient(format!("{} was replaced or removed", self.database))) }
+        if self.database.file_numbers() == self.file {
+            return Ok(());
+        }
+        // The next connection would take the old file's WAL for the new one's.
+        self.connection.one::<i64>("PRAGMA wal_checkpoint(TRUNCATE)", [])?;
+        Err(Error::transient(format!("{} was replaced or removed", self.database)))
     }
 
     /// Begins a transaction, unless one is open.
