@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use crate::lab::*;
-use crate::usage::server_cpu_seconds;
+use crate::usage::{ended_cpu_seconds, server_cpu_seconds};
 use crate::{Options, seconds};
 
 /// Undoes the lab's shortcuts, and keeps checkpoints and vacuums from falling in one contender's turn.
@@ -126,27 +126,31 @@ pub struct Product<'a> {
     pub replicator: Replicator,
     pub target: PgDatabase,
     arena: &'a Arena,
-    /// For each catch-up, its time, and the seconds of CPU that the source and the target spent in it.
-    loads: RefCell<Vec<[f64; 3]>>,
+    /// For each catch-up, its time, and the seconds of CPU that the source, the target and the product spent in it.
+    loads: RefCell<Vec<(f64, [f64; 3])>>,
 }
 
 impl Product<'_> {
     /// The time to apply the backlog, including start-up and shutdown.
     pub fn catch_up(&self) -> f64 {
         self.arena.checkpoint();
-        let used = || [&self.arena.source.server, &self.arena.targets].map(server_cpu_seconds);
+        let (source, target) = (&self.arena.source.server, &self.arena.targets);
+        let used = || [server_cpu_seconds(source), server_cpu_seconds(target), ended_cpu_seconds()];
         let (before, time, after) = (used(), seconds(|| self.replicator.once()), used());
-        self.loads.borrow_mut().push([time, after[0] - before[0], after[1] - before[1]]);
+        self.loads.borrow_mut().push((time, std::array::from_fn(|at| after[at] - before[at])));
         self.arena.assert_equal(&self.target, None);
         time
     }
 
-    /// The servers' share of the median catch-up, which no replicator that asks the same of them can go below.
+    /// For the median catch-up. No replicator that asks the same of the servers can go below their share.
     pub fn report_load(&self) {
         let mut loads = self.loads.take();
-        loads.sort_by(|one, other| one[0].total_cmp(&other[0]));
-        let [_, source, target] = loads[loads.len() / 2];
-        println!("    {:<20}{source:>9.2} s at the source, {target:.2} s at the target", "CPU in its turn");
+        loads.sort_by(|one, other| one.0.total_cmp(&other.0));
+        let (_, [source, target, own]) = loads[loads.len() / 2];
+        println!(
+            "    {:<20}{source:>9.2} s at the source, {target:.2} s at the target, {own:.2} s its own",
+            "CPU in its turn"
+        );
     }
 }
 

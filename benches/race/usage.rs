@@ -5,13 +5,23 @@ use std::time::Duration;
 
 use crate::lab::Postgres;
 
+/// Its own, and that of its children that have ended.
+fn counted_seconds(pid: u32) -> [f64; 2] {
+    let Ok(stat) = read_to_string(format!("/proc/{pid}/stat")) else { return [0.0; 2] };
+    let mut ticks = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).map(|ticks| ticks.parse::<f64>().unwrap());
+    [(); 2].map(|()| ticks.by_ref().take(2).sum::<f64>() / 100.0)
+}
+
 /// With that of its children, living or ended.
 pub fn cpu_seconds(pid: u32) -> f64 {
-    let Ok(stat) = read_to_string(format!("/proc/{pid}/stat")) else { return 0.0 };
-    let times = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(4);
-    let ticks: f64 = times.map(|ticks| ticks.parse::<f64>().unwrap()).sum();
     let children = read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-    ticks / 100.0 + children.split_whitespace().map(|child| cpu_seconds(child.parse().unwrap())).sum::<f64>()
+    let living = children.split_whitespace().map(|child| cpu_seconds(child.parse().unwrap()));
+    living.chain(counted_seconds(pid)).sum()
+}
+
+/// Of the programs that were run to their end.
+pub fn ended_cpu_seconds() -> f64 {
+    counted_seconds(std::process::id())[1]
 }
 
 pub fn server_cpu_seconds(server: &Postgres) -> f64 {

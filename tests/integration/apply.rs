@@ -301,3 +301,26 @@ fn a_large_update_is_written_in_bands_of_another_index() {
         target.number(&format!("select percentile_disc(0.95) within group (order by rank) from ({written})")) < 25000
     );
 }
+
+#[test]
+fn a_held_table_is_dropped_though_it_moved_to_a_session_that_was_past_its_drop() {
+    let (source, target) = Postgres::pair(18);
+    source.script("create table a (id int primary key); create table b (like a); create table c (like a); create table d (like a)");
+    source.script("insert into d values (1)");
+    let replicator = Replicator::between(&source, &target, "sessions = 2").following();
+    replicator.ok(&["hold", "b"]);
+    // The second session has `b` and `d`, and is kept from the drop.
+    let mut user = target.session();
+    user.run("begin; lock d");
+    source.script("delete from d; drop table b; insert into a values (1)");
+    target.until("table a", "1");
+    replicator.kill();
+    drop(user);
+
+    replicator.configure_between(&source, &target, "sessions = 1");
+    replicator.start();
+    replicator.until_state("b", "held");
+    replicator.ok(&["recopy", "b"]);
+    replicator.wait();
+    assert_same(&source, &target);
+}

@@ -189,6 +189,8 @@ fn it_does_not_commit_on_a_server_that_lacks_the_batch_before() {
     other.until(&format!("select count(*) {WRITERS} and query like '%pg_blocking_pids%'"), "1");
     proxy.redirect(stalled.target.server.port());
     stalled.user.run("rollback");
+    stalled.replicator.until_log("afterimage resume target");
+    stalled.replicator.ok(&["resume", "target"]);
     stalled.replicator.wait();
     assert_same(&stalled.source, &stalled.target);
     assert_eq!(other.number("select count(pad) from item"), 0);

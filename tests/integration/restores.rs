@@ -93,6 +93,13 @@ fn follow_an_idle_source(target: &dyn Database) -> (SqliteDatabase, Replicator) 
     (source, replicator)
 }
 
+#[track_caller]
+fn assert_waits_for_resume(replicator: &Replicator) {
+    replicator.until_it_answers();
+    let wait = || replicator.run(&["wait", "--timeout=300ms"]).failed(1);
+    replicator.until("a wait to name the pause", || wait().stderr.contains("afterimage resume target"));
+}
+
 /// `back_up` gives what restores the target, and leaves its connections open.
 fn restore_in_use<R: FnOnce()>(target: &dyn Database, back_up: impl Fn() -> R) {
     let (source, replicator) = follow_an_idle_source(target);
@@ -114,7 +121,7 @@ fn restore_in_use<R: FnOnce()>(target: &dyn Database, back_up: impl Fn() -> R) {
     assert_eq!(rows(), 3);
 
     back_up_before(4)();
-    replicator.run(&["wait"]).failed(1).says("is paused");
+    assert_waits_for_resume(&replicator);
     replicator.ok(&["resume", "target"]);
     replicator.wait();
     assert_eq!(rows(), 4);
@@ -123,7 +130,7 @@ fn restore_in_use<R: FnOnce()>(target: &dyn Database, back_up: impl Fn() -> R) {
     replicator.ok(&["pause", "target"]);
     restore();
     assert_eq!(rows(), 4);
-    replicator.run(&["wait"]).failed(1).says("is paused");
+    assert_waits_for_resume(&replicator);
     replicator.ok(&["resume", "target"]);
     target.until("select count(*) from visit", "5");
 
@@ -135,7 +142,7 @@ fn restore_in_use<R: FnOnce()>(target: &dyn Database, back_up: impl Fn() -> R) {
     replicator.ok(&["release", "visit"]);
     replicator.wait();
     restore();
-    replicator.run(&["wait"]).failed(1).says("is paused");
+    assert_waits_for_resume(&replicator);
 }
 
 #[test]
@@ -143,8 +150,28 @@ fn a_dump_that_is_loaded_into_postgres_is_noticed() {
     let target = &Postgres::target(18);
     restore_in_use(target, || {
         let dump = Process::run(target.client("pg_dump").arg("--clean"), "").ok();
-        move || drop(Process::run(target.client("psql").args(["-1X", "--set=ON_ERROR_STOP=1"]), &dump).ok())
+        move || drop(Process::run(target.client("psql").args(["-X", "--set=ON_ERROR_STOP=1"]), &dump).ok())
     });
+}
+
+#[test]
+fn nothing_is_written_into_a_dump_that_is_half_loaded() {
+    let target = Postgres::target(18);
+    let (source, replicator) = follow_an_idle_source(&target);
+    let dump = |options: &[&str]| Process::run(target.client("pg_dump").args(options), "").ok();
+    let (rows, keys) = (dump(&["--clean", "--section=pre-data", "--section=data"]), dump(&["--section=post-data"]));
+    source.script("insert into visit values (2)");
+    replicator.wait();
+    let load = |sql: &str| drop(Process::run(target.client("psql").args(["-X", "--set=ON_ERROR_STOP=1"]), sql).ok());
+    load(&rows);
+    assert_waits_for_resume(&replicator);
+    replicator.kill();
+    replicator.start();
+    assert_waits_for_resume(&replicator);
+    load(&keys);
+    replicator.ok(&["resume", "target"]);
+    replicator.wait();
+    assert_same(&source, &target);
 }
 
 #[test]

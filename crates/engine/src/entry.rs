@@ -42,7 +42,7 @@ pub struct Checkpoint {
     pub position: Position,
     pub time: Option<Timestamp>,
     pub witness: Witness,
-    /// Counts the session's commits, so that no two of them store the same.
+    /// Counts the session's commits, so that a backup differs from the present even at the same position.
     #[serde(default)]
     pub commits: u64,
 }

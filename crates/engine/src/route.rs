@@ -246,7 +246,11 @@ impl Route {
         let signals = &self.feed.signals;
         self.health.keep_trying(signals, || {
             loop {
-                signals.events.until(None, || (!self.halting.load(SeqCst) || self.is_over()).then_some(()));
+                if self.health.error().is_none() {
+                    self.refuse_while_restoring()?;
+                }
+                let is_kept_out = || self.halting.load(SeqCst) || self.refuse_while_restoring().is_err();
+                signals.events.until(None, || (!is_kept_out() || self.is_over()).then_some(()));
                 let _running = self.running.lock();
                 if self.is_over() {
                     return Ok(());

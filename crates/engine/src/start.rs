@@ -8,7 +8,7 @@ use afterimage_log::Log;
 use tracing::{info, warn};
 
 use crate::apply::Session;
-use crate::entry::{self, Checkpoint, Entries, Entry, Loaded, Method};
+use crate::entry::{self, Checkpoint, Departure, Entries, Entry, Loaded, Method};
 use crate::plan::Plan;
 use crate::progress::SessionProgress;
 use crate::related;
@@ -42,7 +42,8 @@ pub fn sessions(route: &Arc<Route>) -> Result<Vec<Session>> {
     // A session that is new starts where the first one is. Its tables carry their own positions.
     let dealt: Vec<Checkpoint> = (0..plan.sessions()).map(|n| checkpoints.get(&n).unwrap_or(&first).clone()).collect();
     follow_configuration(route, &mut entries);
-    deal(plan, &mut entries, |n| checkpoints.get(&n).unwrap_or(&first).position, &dealt);
+    let passed = deal(plan, &mut entries, |n| checkpoints.get(&n).unwrap_or(&first).position, &dealt);
+    passed.into_iter().try_for_each(|(position, ids)| note_departures(plan, log, &mut entries, position, &ids))?;
 
     let mut store: Vec<_> = entries.staged().map(|(id, entry)| (Entry::key(id), entry.map(Entry::encode))).collect();
     let sessions = 0..checkpoints.len().max(dealt.len());
@@ -159,7 +160,13 @@ fn follow_configuration(route: &Route, entries: &mut Entries) {
 }
 
 /// Deals groups of related tables round the sessions. A table that moves takes its position with it.
-fn deal(plan: &Plan, entries: &mut Entries, stored: impl Fn(usize) -> Position, dealt: &[Checkpoint]) {
+/// Gives the tables that moved to a later checkpoint, by that checkpoint.
+fn deal(
+    plan: &Plan,
+    entries: &mut Entries,
+    stored: impl Fn(usize) -> Position,
+    dealt: &[Checkpoint],
+) -> BTreeMap<Position, Vec<TableId>> {
     let mut sessions: BTreeMap<TableId, usize> = BTreeMap::new();
     let mut sizes = vec![0; dealt.len()];
     let assigned = |id: &TableId| entries.get(*id).and_then(|entry| plan.assigned_session(&entry.source));
@@ -171,15 +178,30 @@ fn deal(plan: &Plan, entries: &mut Entries, stored: impl Fn(usize) -> Position, 
         sizes[session] += group.len();
         sessions.extend(group.into_iter().map(|id| (id, session)));
     }
+    let mut passed = BTreeMap::<_, Vec<_>>::new();
     for (id, session) in sessions {
         if entries.get(id).is_some_and(|entry| entry.session != session) {
             entries.edit(id, |entry| {
-                entry.through = entry.position(stored(entry.session));
-                entry.session = session;
+                let (old, new) = (stored(entry.session), dealt[session].position);
+                (entry.through, entry.session) = (entry.position(old), session);
                 if entry.state == State::Active {
-                    entry.release(dealt[session].position);
+                    entry.release(new);
+                }
+                if entry.target.is_some() && old.max(entry.through) < new {
+                    passed.entry(new).or_default().push(id);
                 }
             });
         }
     }
+    passed
+}
+
+/// The session of these tables is at `position`, and will not read that one of them left before that.
+fn note_departures(plan: &Plan, log: &Log, entries: &mut Entries, position: Position, ids: &[TableId]) -> Result<()> {
+    let Some(tables) = log.definitions_at(position)? else { return Ok(()) };
+    for id in ids.iter().filter(|id| tables.get(id).is_none_or(|table| !plan.wants(table))) {
+        let departure = tables.get(id).cloned().map_or(Departure::Dropped, Departure::Renamed);
+        entries.edit(*id, |entry| _ = entry.departure.get_or_insert(departure));
+    }
+    Ok(())
 }

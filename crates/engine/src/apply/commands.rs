@@ -17,7 +17,7 @@ pub enum Command {
         skip: bool,
     },
     Recopy(Method),
-    /// Only answers, which shows that the session is between transactions and has seen the route's flags.
+    /// The answer shows that the session's work is durable, and that it has seen the route's flags.
     Notice,
     Settle,
 }
@@ -80,7 +80,7 @@ impl Session {
                 self.pause_copy();
                 // Once a pause has returned, the destination is left alone.
                 self.make_durable()?;
-                self.last_commit.by = None;
+                self.last_commit.is_before_pause = true;
             }
             Command::Settle => self.unsettled_since = Some(Instant::now()),
             _ => return self.steer(command, tables),

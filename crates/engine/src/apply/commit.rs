@@ -1,12 +1,10 @@
 //! A session's commits: when they are made durable, what each requires of the destination, and who is told.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use afterimage_core::{Durability, Position, Result, WENT_BACK};
 
 use super::census::Census;
-use super::head_start::WeakWriter;
 use super::{IDLE, Session};
 use crate::entry::{self, Checkpoint, Entry};
 
@@ -17,14 +15,13 @@ pub struct LastCommit {
     pub position: Position,
     /// Its checkpoint, which the destination must still have for the next commit to follow on from it.
     text: String,
-    /// Its connection, unless an operator has paused or resumed the route since. If that very connection then lacks
-    /// the checkpoint, a dump was loaded behind our back, and may not be all in yet.
-    pub by: Option<WeakWriter>,
+    /// An operator has paused or resumed the route since, and so may have restored the destination in good order.
+    pub is_before_pause: bool,
 }
 
 impl LastCommit {
-    pub fn new(checkpoint: &Checkpoint, by: WeakWriter) -> Self {
-        Self { position: checkpoint.position, text: entry::encode(checkpoint), by: Some(by) }
+    pub fn new(checkpoint: &Checkpoint) -> Self {
+        Self { position: checkpoint.position, text: entry::encode(checkpoint), is_before_pause: false }
     }
 }
 
@@ -70,18 +67,14 @@ impl Session {
     pub(super) fn commit(&mut self, durability: Durability) -> Result<()> {
         let entries = self.entries.staged().map(|(id, entry)| (Entry::key(id), entry.map(Entry::encode)));
         self.checkpoint.commits += 1;
-        let (key, this) =
-            (Checkpoint::key(self.number), LastCommit::new(&self.checkpoint, Arc::downgrade(&self.writer)));
+        let (key, this) = (Checkpoint::key(self.number), LastCommit::new(&self.checkpoint));
         let store = Vec::from_iter(entries.chain([(key.clone(), Some(this.text.clone()))]));
         afterimage_core::failpoint("batch-written");
-        if let Err(error) = self.writer.lock().commit(Some((&key, &self.last_commit.text)), &store, durability) {
-            let is_same_connection =
-                self.last_commit.by.as_ref().is_some_and(|by| by.as_ptr() == Arc::as_ptr(&self.writer));
-            if error.code() == Some(WENT_BACK) && is_same_connection {
-                self.route.pause_for_restore()?;
-            }
-            return Err(error);
+        let committed = self.writer.lock().commit(Some((&key, &self.last_commit.text)), &store, durability);
+        if committed.as_ref().is_err_and(|error| error.code() == Some(WENT_BACK)) && !self.last_commit.is_before_pause {
+            self.route.pause_for_restore()?;
         }
+        committed?;
         afterimage_core::failpoint("batch-committed");
         (self.last_commit, self.heard) = (this, Instant::now());
         self.route.board.lock().doubted.remove(&self.number);

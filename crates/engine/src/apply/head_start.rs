@@ -4,8 +4,8 @@
 //! the later one waits for the earlier through us, so it gives way: to whatever waits for it, and at any lock
 //! wait, error or miss of its own. Its batch is then written whole, like any other.
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,6 @@ const PAUSE: Duration = Duration::from_secs(60);
 
 /// The lock only hands a writer from one thread to the next.
 pub type SharedWriter = Arc<Mutex<Box<dyn Writer>>>;
-pub type WeakWriter = Weak<Mutex<Box<dyn Writer>>>;
 
 pub fn share(writer: Box<dyn Writer>) -> SharedWriter {
     Arc::new(Mutex::new(writer))

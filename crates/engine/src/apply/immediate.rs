@@ -11,7 +11,6 @@ use afterimage_core::{Position, Record, Result, Writer};
 use afterimage_log::{PartReader, PartsId};
 
 use super::Session;
-use super::head_start::share;
 use super::lane::{Lane, Turn};
 use super::overlap::overlap;
 use super::read::{BATCH_BYTES, End, Filled};
@@ -138,7 +137,7 @@ impl Session {
             more = self.write_parts(Position::MAX);
         }
         let Some(open) = self.immediate.open.take_if(|_| more == Some(false)) else { return Ok(self.give_way()) };
-        self.writer = share(open.writer);
+        *self.writer.lock() = open.writer;
         self.route.board.lock().meter.add(open.changes);
         turn.cursor.reader.skip()?;
         let (position, time) = (transaction.commit.position, transaction.commit.time);

@@ -104,9 +104,8 @@ impl Session {
         entries: Entries,
         inbox: Receiver<Request>,
     ) -> Self {
-        let writer = share(writer);
         Self {
-            last_commit: LastCommit::new(&checkpoint, Arc::downgrade(&writer)),
+            last_commit: LastCommit::new(&checkpoint),
             heard: Instant::now(),
             census: Census::new(&entries),
             progress: SessionProgress::default(),
@@ -132,7 +131,7 @@ impl Session {
             route,
             log,
             number,
-            writer,
+            writer: share(writer),
             checkpoint,
             entries,
             inbox,

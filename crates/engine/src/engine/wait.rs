@@ -158,11 +158,11 @@ impl Engine {
         let give_up = deadline.unwrap_or_else(|| Instant::now() + PATIENCE);
         loop {
             let logged = feed.log().map(Log::end);
-            let went_back = || Error::transient("its log ends before ours, as after a restore or a failover");
+            let too_short = || Error::transient("its log ends before ours, as after a restore or a failover");
             match feed
                 .source
                 .barrier()
-                .and_then(|barrier| if Some(barrier) < logged { Err(went_back()) } else { Ok(barrier) })
+                .and_then(|barrier| if Some(barrier) < logged { Err(too_short()) } else { Ok(barrier) })
             {
                 Err(error) if error.kind() == ErrorKind::Transient && Instant::now() < give_up => {
                     self.obstacle(route, patience).map_or(Ok(()), Err)?;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Route;
 use crate::apply::Command;
 use crate::files;
+use crate::retry::Health;
 
 /// How far a cutover has come, once it has ended apply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +25,9 @@ pub enum Cutover {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Memory {
     paused: bool,
+    /// The pause is for a backup that may be half loaded, so the destination is not even claimed.
+    #[serde(default)]
+    restoring: bool,
     #[serde(default)]
     cutover: Option<Cutover>,
     /// The first session's checkpoint is known to have been durable at or after this.
@@ -81,25 +85,33 @@ impl Route {
     /// Returns once every connected session has taken notice.
     pub fn set_paused(&self, paused: bool) -> Result<()> {
         self.refuse_after_cutover()?;
-        self.remember(|memory| memory.paused = paused)?;
+        let ends_restore = !paused && self.memory.lock().restoring;
+        self.remember(|memory| (memory.paused, memory.restoring) = (paused, paused && memory.restoring))?;
+        if ends_restore {
+            self.spare_routes().iter().map(|spare| &spare.health).chain([&self.health]).for_each(Health::working);
+        }
         self.notice_pause();
         Ok(())
     }
 
     /// A dump comes in a table at a time, so what we applied before its end could be written over.
-    /// Called by a session, which is therefore not waited for.
+    /// Called by a session, which is therefore not waited for, and ends with the error that this gives.
     pub fn pause_for_restore(&self) -> Result<()> {
         let leader = self.leader.upgrade();
         let route = leader.as_deref().unwrap_or(self);
-        route.remember(|memory| memory.paused = true)?;
+        route.remember(|memory| (memory.paused, memory.restoring) = (true, true))?;
         route.note_flags();
-        route.spare_routes().iter().for_each(|spare| spare.note_flags());
-        tracing::warn!(
-            "destination {0} is paused, since a backup is being loaded there, or has been\n  \
-             remedy: when all of it is in, run `afterimage resume {0}`",
-            route.name
-        );
-        Ok(())
+        route.refuse_while_restoring()
+    }
+
+    pub(super) fn refuse_while_restoring(&self) -> Result<()> {
+        let leader = self.leader.upgrade();
+        let route = leader.as_deref().unwrap_or(self);
+        if !route.memory.lock().restoring {
+            return Ok(());
+        }
+        Err(Error::transient("it is paused, since it has gone back, as when a dump is being loaded")
+            .with_remedy(format!("when it is whole again, run `afterimage resume {}`", route.name)))
     }
 
     pub fn cutover(&self) -> Option<Cutover> {

@@ -107,7 +107,7 @@ impl Scope {
 }
 
 /// From the hash of a name to its id, where the two differ.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Trades(BTreeMap<u64, u64>);
 
 impl Trades {
@@ -121,7 +121,7 @@ impl Trades {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ids {
     tables: Trades,
     /// By table id.

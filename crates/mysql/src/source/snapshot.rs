@@ -37,8 +37,8 @@ pub fn snapshot(
     wanted: &dyn Fn(&Table) -> bool,
 ) -> Result<(Position, Box<dyn Snapshot>)> {
     let scope = scope.map_or_else(|| Scope::read(&mut holder, Selection(vec![Rule::everything()])), Ok)?;
-    let estimates: HashMap<_, _> = scope.tables(&mut holder, true)?.into_iter().collect();
     let now = holder.binlog_end()?;
+    let estimates: HashMap<_, _> = scope.tables(&mut holder, true)?.into_iter().collect();
     let ids = ids_at(config, &mut holder, &scope, cursor.as_mut(), &now)?;
     let mut names = Vec::new();
     for name in estimates.keys().filter(|name| scope.wants(name)) {
@@ -71,7 +71,10 @@ pub fn snapshot(
         reader.execute("SET lock_wait_timeout = 5")?;
         pin(reader, &versioned)?;
     }
-    let ids = ids_at(config, &mut holder, &scope, cursor.as_mut(), &at)?;
+    if ids_at(config, &mut holder, &scope, cursor.as_mut(), &at)? != ids {
+        // The names were chosen before the definitions stood still, so that table may be missing from them.
+        return Err(Error::transient("something was renamed while the snapshot was being taken"));
+    }
     let tables = definitions.iter().map(|(name, definition)| Arc::new(scope.table(name, definition, &ids))).collect();
     let sessions = Sessions {
         schema: Schema { tables, objects: config.connect()?.objects(scope.database())? },

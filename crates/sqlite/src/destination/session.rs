@@ -37,8 +37,10 @@ impl Session {
             return Ok(());
         }
         // The next connection would take the old file's WAL for the new one's.
-        self.connection.one::<i64>("PRAGMA wal_checkpoint(TRUNCATE)", [])?;
-        Err(Error::transient(format!("{} was replaced or removed", self.database)))
+        let is_busy = self.connection.one::<bool>("PRAGMA wal_checkpoint(TRUNCATE)", [])?;
+        let cause = format!("{} was replaced or removed", self.database);
+        let remedy = "close every program that has it open, remove its -wal and -shm files, and restore it again";
+        Err(if is_busy { Error::fatal(cause).with_remedy(remedy) } else { Error::transient(cause) })
     }
 
     /// Begins a transaction, unless one is open.

@@ -68,6 +68,8 @@ struct LogSource {
 #[derive(Default)]
 struct Known {
     identity: Option<String>,
+    /// Where it started, which can be ahead of what has been published.
+    position: Position,
     tables: BTreeMap<TableId, Arc<Table>>,
 }
 
@@ -79,7 +81,7 @@ impl LogSource {
 
     fn know(&self, resume: &Resume) {
         let tables = resume.tables.iter().map(|table| (table.id, table.clone())).collect();
-        *self.known.lock() = Known { identity: Some(resume.identity.clone()), tables };
+        *self.known.lock() = Known { identity: Some(resume.identity.clone()), position: resume.position, tables };
     }
 
     fn first_copy(&self) -> Result<Option<Published>> {
@@ -179,7 +181,8 @@ impl Source for LogSource {
 
     /// What the publisher has not published yet is beyond it.
     fn barrier(&self) -> Result<Position> {
-        Ok(self.open()?.end()?.label.span.through)
+        let published = self.open()?.end()?.label.span.through;
+        Ok(published.max(self.known.lock().position))
     }
 
     fn snapshot(&self, wanted: &dyn Fn(&Table) -> bool) -> Result<(Position, Box<dyn Snapshot>)> {
