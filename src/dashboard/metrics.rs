@@ -92,7 +92,7 @@ fn add_destinations(metrics: &Metrics, reading: &Reading) -> Result<()> {
         metrics.add((name, help), ["source", "destination"], series)
     };
     add("destination_up", "1 if apply has no error.", &|one| flag(one.error.is_none()))?;
-    add("destination_paused", "1 if an operator has paused it.", &|one| flag(one.paused))?;
+    add("destination_paused", "1 if it is paused.", &|one| flag(one.paused))?;
     add("destination_stalled", "1 if work has waited too long with nothing moving.", &|one| {
         flag(reading.trends.stalled_seconds(one).is_some())
     })?;

@@ -324,3 +324,23 @@ fn a_held_table_is_dropped_though_it_moved_to_a_session_that_was_past_its_drop()
     replicator.wait();
     assert_same(&source, &target);
 }
+
+#[test]
+fn a_new_cascade_brings_its_tables_into_one_session() {
+    let (source, target) = (Mysql::source(Flavor::Mariadb), Mysql::target(Flavor::Mariadb));
+    source.script(
+        "create table a (id int primary key); create table b (id int primary key);
+         insert into a values (1), (2), (3); insert into b values (1), (2), (3)",
+    );
+    let replicator = Replicator::between(&source, &target, "sessions = 2").following();
+    for (id, link) in [
+        (1, "create table c (id int, foreign key (id) references b (id) on delete cascade) select * from b"),
+        (2, "alter table a add foreign key (id) references b (id) on delete cascade"),
+    ] {
+        source.script(&format!("delete from a where id = 1; {link}"));
+        replicator.wait();
+        source.script(&format!("delete from b where id = {id}"));
+        replicator.wait();
+        assert_same(&source, &target);
+    }
+}

@@ -55,7 +55,7 @@ pub struct Route {
     /// Someone waits for the sessions to confirm this position.
     wanted: Mutex<Option<Position>>,
     paused: AtomicBool,
-    /// A session has ended, so the others must.
+    /// The sessions are to end, as when one of them has.
     restarting: AtomicBool,
     memory: Mutex<Memory>,
     pub spares: Spares,
@@ -181,6 +181,12 @@ impl Route {
         self.feed.wake_readers();
     }
 
+    /// Ends the sessions. The tables are then dealt to new ones.
+    pub fn start_over(&self) {
+        self.restarting.store(true, SeqCst);
+        self.feed.wake_readers();
+    }
+
     pub fn is_interrupted(&self) -> bool {
         self.restarting.load(SeqCst) || self.halting.load(SeqCst) || self.is_over()
     }
@@ -246,15 +252,15 @@ impl Route {
         let signals = &self.feed.signals;
         self.health.keep_trying(signals, || {
             loop {
-                if self.health.error().is_none() {
-                    self.refuse_while_restoring()?;
-                }
-                let is_kept_out = || self.halting.load(SeqCst) || self.refuse_while_restoring().is_err();
+                // A restore is waited out here, once the route's health says so.
+                let is_restoring = || self.health.error().is_some() && self.refuse_while_restoring().is_err();
+                let is_kept_out = || self.halting.load(SeqCst) || is_restoring();
                 signals.events.until(None, || (!is_kept_out() || self.is_over()).then_some(()));
                 let _running = self.running.lock();
                 if self.is_over() {
                     return Ok(());
                 }
+                self.refuse_while_restoring()?;
                 self.run_sessions()?;
             }
         });
@@ -270,8 +276,7 @@ impl Route {
         self.feed.signals.event();
         let run = |session: Session| {
             let result = session.run();
-            self.restarting.store(true, SeqCst);
-            self.feed.wake_readers();
+            self.start_over();
             result
         };
         std::thread::scope(|scope| {

@@ -187,7 +187,7 @@ fn deal(
                 if entry.state == State::Active {
                     entry.release(new);
                 }
-                if entry.target.is_some() && old.max(entry.through) < new {
+                if old.max(entry.through) < new {
                     passed.entry(new).or_default().push(id);
                 }
             });
@@ -196,12 +196,19 @@ fn deal(
     passed
 }
 
-/// The session of these tables is at `position`, and will not read that one of them left before that.
+/// The session of these tables is at `position`, and will not read that one of them left or came back before that.
 fn note_departures(plan: &Plan, log: &Log, entries: &mut Entries, position: Position, ids: &[TableId]) -> Result<()> {
     let Some(tables) = log.definitions_at(position)? else { return Ok(()) };
-    for id in ids.iter().filter(|id| tables.get(id).is_none_or(|table| !plan.wants(table))) {
-        let departure = tables.get(id).cloned().map_or(Departure::Dropped, Departure::Renamed);
-        entries.edit(*id, |entry| _ = entry.departure.get_or_insert(departure));
+    for &id in ids {
+        let table = tables.get(&id);
+        if table.is_some_and(|table| plan.wants(table)) {
+            entries.edit(id, |entry| entry.departure = None);
+        } else if entries.get(id).is_some_and(|entry| entry.target.is_none()) {
+            entries.remove(id);
+        } else {
+            let departure = table.cloned().map_or(Departure::Dropped, Departure::Renamed);
+            entries.edit(id, |entry| _ = entry.departure.get_or_insert(departure));
+        }
     }
     Ok(())
 }

@@ -80,7 +80,6 @@ impl Session {
                 self.pause_copy();
                 // Once a pause has returned, the destination is left alone.
                 self.make_durable()?;
-                self.last_commit.is_before_pause = true;
             }
             Command::Settle => self.unsettled_since = Some(Instant::now()),
             _ => return self.steer(command, tables),

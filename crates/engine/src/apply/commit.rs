@@ -15,7 +15,7 @@ pub struct LastCommit {
     pub position: Position,
     /// Its checkpoint, which the destination must still have for the next commit to follow on from it.
     text: String,
-    /// An operator has paused or resumed the route since, and so may have restored the destination in good order.
+    /// The route has been paused since, so the destination may have been restored in good order.
     pub is_before_pause: bool,
 }
 

@@ -45,7 +45,7 @@ impl Session {
         let fresh =
             || Filled { through: position, last: Some((position, transaction.commit.time)), ..Default::default() };
         let (mut filled, mut place) = (fresh(), Place { position, ordinal: 0 });
-        let (mut labels, received) = (Vec::new(), Timestamp::now());
+        let (mut labels, received, mut must_regroup) = (Vec::new(), Timestamp::now(), false);
         loop {
             let members = Members { lane: turn.lane, entries: &self.entries, plan: &route.plan, behind: &turn.behind };
             let (definition, ended) = match turn.cursor.reader.next_record()? {
@@ -82,6 +82,10 @@ impl Session {
                         _ => Halt::Write(error),
                     })?;
                     let after = shape(self);
+                    if after.as_ref().is_some_and(|(table, _)| self.is_linked_elsewhere(table)) {
+                        self.recopy(alter.id, "a cascade now links it to another session's table");
+                        must_regroup = true;
+                    }
                     labels.extend(
                         after
                             .as_ref()
@@ -105,7 +109,21 @@ impl Session {
         self.unsettled_since.get_or_insert_with(Instant::now);
         let moved = self.finish(turn, &filled, true)?;
         route.definitions.applied(labels, transaction.commit.time, received);
+        if must_regroup {
+            route.start_over();
+        }
         Ok(moved)
+    }
+
+    /// A session can follow an unlogged cascade only among its own tables.
+    fn is_linked_elsewhere(&self, table: &Table) -> bool {
+        let acts_on = |child: &Table, parent: &Table| {
+            child.foreign_keys.iter().any(|key| key.acts() && key.parent == parent.name)
+        };
+        let is_linked = |other: &Entry| {
+            other.session != self.number && (acts_on(table, &other.source) || acts_on(&other.source, table))
+        };
+        self.route.plan.sessions() > 1 && self.route.board.lock().tables.values().any(is_linked)
     }
 
     fn vacate(&mut self, turn: &Turn, vacancy: &Vacancy, place: Place) -> Result<(), Halt> {

@@ -146,7 +146,9 @@ impl Session {
             self.obey()?;
             self.replay()?;
             self.notice_lapsed_holds()?;
-            let busy = !self.route.is_paused() && self.work()?;
+            let is_paused = self.route.is_paused();
+            self.last_commit.is_before_pause |= is_paused;
+            let busy = !is_paused && self.work()?;
             self.confirm()?;
             if !busy {
                 self.ping()?;

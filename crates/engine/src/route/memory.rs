@@ -88,7 +88,9 @@ impl Route {
         let ends_restore = !paused && self.memory.lock().restoring;
         self.remember(|memory| (memory.paused, memory.restoring) = (paused, paused && memory.restoring))?;
         if ends_restore {
-            self.spare_routes().iter().map(|spare| &spare.health).chain([&self.health]).for_each(Health::working);
+            let spares = self.spare_routes();
+            let healths = spares.iter().map(|spare| &spare.health).chain([&self.health]);
+            healths.filter(|health| !health.has_ended()).for_each(Health::working);
         }
         self.notice_pause();
         Ok(())
@@ -101,6 +103,7 @@ impl Route {
         let route = leader.as_deref().unwrap_or(self);
         route.remember(|memory| (memory.paused, memory.restoring) = (true, true))?;
         route.note_flags();
+        route.feed.wake_readers();
         route.refuse_while_restoring()
     }
 

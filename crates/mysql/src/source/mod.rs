@@ -139,9 +139,11 @@ impl Source for MysqlSource {
 
     fn snapshot(&self, wanted: &dyn Fn(&Table) -> bool) -> Result<(Position, Box<dyn Snapshot>)> {
         let scope = self.start.lock().as_ref().map(|start| start.scope.clone());
-        let mut connection = self.config.connect()?;
-        let cursor = self.cursor(&mut connection)?;
-        snapshot::snapshot(&self.config, connection, scope, cursor, wanted).map_err(for_operator)
+        let connect = || {
+            let mut connection = self.config.connect()?;
+            self.cursor(&mut connection).map(|cursor| (connection, cursor))
+        };
+        snapshot::snapshot(&self.config, scope, connect, wanted).map_err(for_operator)
     }
 
     fn set_writes(&self, tables: &[Arc<Table>], step: Writes) -> Result<()> {

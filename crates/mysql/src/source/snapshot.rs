@@ -28,8 +28,21 @@ use crate::sql::qualified;
 const READERS: usize = 4;
 const GENTLE_TRIES: usize = 20;
 const LAST_TRIES: usize = 500;
+const RENAMED: &str = "renamed";
+const TRIES_AFTER_RENAMES: usize = 5;
 
 pub fn snapshot(
+    config: &Config,
+    scope: Option<Scope>,
+    connect: impl Fn() -> Result<(Connection, Option<Cursor>)>,
+    wanted: &dyn Fn(&Table) -> bool,
+) -> Result<(Position, Box<dyn Snapshot>)> {
+    let attempt = || connect().and_then(|(holder, cursor)| attempt(config, holder, scope.clone(), cursor, wanted));
+    let is_final = |taken: &Result<_>| !taken.as_ref().is_err_and(|error| error.code() == Some(RENAMED));
+    std::iter::repeat_with(attempt).take(TRIES_AFTER_RENAMES).find(is_final).unwrap_or_else(attempt)
+}
+
+fn attempt(
     config: &Config,
     mut holder: Connection,
     scope: Option<Scope>,
@@ -73,7 +86,7 @@ pub fn snapshot(
     }
     if ids_at(config, &mut holder, &scope, cursor.as_mut(), &at)? != ids {
         // The names were chosen before the definitions stood still, so that table may be missing from them.
-        return Err(Error::transient("something was renamed while the snapshot was being taken"));
+        return Err(Error::transient("something was renamed while the snapshot was being taken").with_code(RENAMED));
     }
     let tables = definitions.iter().map(|(name, definition)| Arc::new(scope.table(name, definition, &ids))).collect();
     let sessions = Sessions {
