@@ -344,3 +344,21 @@ fn a_new_cascade_brings_its_tables_into_one_session() {
         assert_same(&source, &target);
     }
 }
+
+#[test]
+fn a_cascade_that_comes_with_a_copy_brings_its_tables_into_one_session() {
+    let (source, target) = (Mysql::source(Flavor::Mariadb), Mysql::target(Flavor::Mariadb));
+    source.script(
+        "create table a (id int primary key); create table b (id int primary key);
+         insert into a values (1), (2); insert into b values (1), (2)",
+    );
+    let replicator = Replicator::between(&source, &target, "sessions = 2").following();
+    replicator.ok(&["hold", "a"]);
+    source.script("alter table a add foreign key (id) references b (id) on delete cascade");
+    replicator.try_wait().failed(1).says("is held");
+    replicator.ok(&["recopy", "a"]);
+    replicator.wait();
+    source.script("delete from b where id = 1");
+    replicator.wait();
+    assert_same(&source, &target);
+}

@@ -112,6 +112,10 @@ impl ForeignKey {
     pub fn acts(&self) -> bool {
         self.on_delete != Action::None || self.on_update != Action::None
     }
+
+    pub fn acts_from(&self, parent: &TableName) -> bool {
+        self.acts() && self.parent == *parent
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
-use afterimage_core::{Error, Position, Result, Table, TableId};
+use afterimage_core::{Error, ForeignKey, Position, Result, Table, TableId};
 use afterimage_log::Log;
 use parking_lot::Mutex;
 
@@ -228,9 +228,15 @@ impl Route {
         }
     }
 
-    /// The session that has this table. One that is new goes where it is assigned, or else to the first.
+    /// The session that has this table. One that is new goes to the parent that cascades to it, or where it is assigned,
+    /// or else to the first.
     pub fn owner(&self, table: &Table) -> usize {
-        *self.board.lock().owners.entry(table.id).or_insert_with(|| self.plan.assigned_session(table).unwrap_or(0))
+        let Board { owners, tables, .. } = &mut *self.board.lock();
+        *owners.entry(table.id).or_insert_with(|| {
+            let parent_of = |key: &ForeignKey| tables.values().find(|entry| key.acts_from(&entry.source.name));
+            let parent = table.foreign_keys.iter().filter(|key| key.acts()).find_map(parent_of);
+            parent.map(|entry| entry.session).or_else(|| self.plan.assigned_session(table)).unwrap_or(0)
+        })
     }
 
     /// Has a session carry out a command, and waits until it is stored.

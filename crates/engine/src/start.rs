@@ -197,6 +197,7 @@ fn deal(
 }
 
 /// The session of these tables is at `position`, and will not read that one of them left or came back before that.
+/// One that left with no target is forgotten.
 fn note_departures(plan: &Plan, log: &Log, entries: &mut Entries, position: Position, ids: &[TableId]) -> Result<()> {
     let Some(tables) = log.definitions_at(position)? else { return Ok(()) };
     for &id in ids {

@@ -201,6 +201,12 @@ impl Session {
         // Rows that a killed copy leaves behind are known to be ours only by these entries.
         self.commit(Durability::Lazy)?;
         self.yield_to_neighbours(&mut tasks)?;
+        if let Some(table) = tasks.iter().map(|task| &task.mapping.source).find(|table| self.is_linked_elsewhere(table))
+        {
+            let cause =
+                format!("a cascade links {} to another session's table, so the tables are dealt anew", table.name);
+            return Err(Error::transient(cause));
+        }
         afterimage_core::failpoint("copy-begun");
         let objects = if route.plan.takes_objects() { snapshot.schema().objects.clone() } else { Vec::new() };
         let tables =

@@ -116,10 +116,8 @@ impl Session {
     }
 
     /// A session can follow an unlogged cascade only among its own tables.
-    fn is_linked_elsewhere(&self, table: &Table) -> bool {
-        let acts_on = |child: &Table, parent: &Table| {
-            child.foreign_keys.iter().any(|key| key.acts() && key.parent == parent.name)
-        };
+    pub(super) fn is_linked_elsewhere(&self, table: &Table) -> bool {
+        let acts_on = |child: &Table, parent: &Table| child.foreign_keys.iter().any(|key| key.acts_from(&parent.name));
         let is_linked = |other: &Entry| {
             other.session != self.number && (acts_on(table, &other.source) || acts_on(&other.source, table))
         };

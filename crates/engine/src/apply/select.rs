@@ -268,7 +268,7 @@ fn fits(mapping: Arc<Mapping>, entry: &Entry) -> Result<Arc<Mapping>> {
 
 /// The columns of `parent` that unlogged cascades to these tables start from.
 pub fn referenced_columns<'a>(children: impl Iterator<Item = &'a Arc<Table>>, parent: &Table) -> Vec<usize> {
-    let keys = children.flat_map(|child| &child.foreign_keys).filter(|key| key.acts() && key.parent == parent.name);
+    let keys = children.flat_map(|child| &child.foreign_keys).filter(|key| key.acts_from(&parent.name));
     keys.flat_map(|key| &key.parent_columns).filter_map(|name| parent.column(name)).collect()
 }
 

@@ -37,9 +37,14 @@ pub fn snapshot(
     connect: impl Fn() -> Result<(Connection, Option<Cursor>)>,
     wanted: &dyn Fn(&Table) -> bool,
 ) -> Result<(Position, Box<dyn Snapshot>)> {
-    let attempt = || connect().and_then(|(holder, cursor)| attempt(config, holder, scope.clone(), cursor, wanted));
-    let is_final = |taken: &Result<_>| !taken.as_ref().is_err_and(|error| error.code() == Some(RENAMED));
-    std::iter::repeat_with(attempt).take(TRIES_AFTER_RENAMES).find(is_final).unwrap_or_else(attempt)
+    let mut tries = 0;
+    loop {
+        let (holder, cursor) = connect()?;
+        match attempt(config, holder, scope.clone(), cursor, wanted) {
+            Err(error) if error.code() == Some(RENAMED) && tries < TRIES_AFTER_RENAMES => tries += 1,
+            taken => return taken,
+        }
+    }
 }
 
 fn attempt(
@@ -85,7 +90,7 @@ fn attempt(
         pin(reader, &versioned)?;
     }
     if ids_at(config, &mut holder, &scope, cursor.as_mut(), &at)? != ids {
-        // The names were chosen before the definitions stood still, so that table may be missing from them.
+        // The names were chosen before the definitions stood still, so a renamed table may be missing from them.
         return Err(Error::transient("something was renamed while the snapshot was being taken").with_code(RENAMED));
     }
     let tables = definitions.iter().map(|(name, definition)| Arc::new(scope.table(name, definition, &ids))).collect();

@@ -313,5 +313,5 @@ impl Tables {
 }
 
 fn acts_on(child: &Known, parent: &TableName) -> bool {
-    child.definition.references.iter().any(|reference| reference.key.acts() && reference.key.parent == *parent)
+    child.definition.references.iter().any(|reference| reference.key.acts_from(parent))
 }
